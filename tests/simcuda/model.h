@@ -1,0 +1,145 @@
+// The simulated machine: devices, streams and events whose times are computed, never slept.
+#pragma once
+
+#include <driver_types.h>
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <unordered_set>
+#include <vector>
+
+#define SIM_API extern "C" __attribute__((visibility("default")))
+
+// Opens an entry point: takes the lock, counts the call and applies injected failures.
+#define SIM_ENTER(needs)                                            \
+  static sim::Function& function = sim::function_named(__func__);   \
+  sim::Call call(function, sim::needs, __builtin_return_address(0)); \
+  if (call.error != cudaSuccess) return call.error
+
+namespace sim {
+
+using Ns = int64_t;
+constexpr int kDevices = 2;
+constexpr size_t kLaunchQueue = 1024;
+
+struct Work {
+  Ns duration = 0;
+  bool is_kernel = false;
+  std::function<void()> move_bytes;
+};
+
+struct Capture {
+  unsigned long long id = 0;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  std::thread::id thread;
+  bool invalidated = false;
+  std::vector<Work> work;
+};
+
+struct Stream {
+  int device = 0;
+  Ns tail = 0;
+  std::deque<Ns> queued;  // end times of what has not finished
+  Capture* capture = nullptr;
+};
+
+struct Event {
+  int device = 0;
+  bool timed = true;
+  bool recorded = false;
+  Ns time = 0;
+  unsigned long long capture_id = 0;  // nonzero: last recorded inside that capture
+};
+
+struct Function {
+  int64_t calls = 0;
+  int64_t fail_after = 0;
+  int64_t fail_count = 0;
+  cudaError_t fail_with = cudaSuccess;
+};
+
+struct Allocation {
+  size_t size = 0;
+  int device = -1;  // -1: pinned host memory
+};
+
+struct ThreadState {
+  int device = -1;  // -1: no context is bound, which the runtime reads as device 0
+  std::vector<int> pushed;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  cudaError_t last_error = cudaSuccess;
+  int64_t blocking = 0;
+  Ns blocked = 0;
+};
+
+struct Machine {
+  std::mutex mutex;
+  bool started = false;
+  bool forked = false;
+  std::array<bool, kDevices> context{};
+  std::array<Stream, kDevices> default_stream{Stream{.device = 0}, Stream{.device = 1}};
+  std::unordered_set<Stream*> streams;
+  std::unordered_set<Event*> events;
+  std::map<unsigned long long, Capture*> captures;
+  std::map<const char*, Allocation> memory;
+  std::map<std::string, Function> functions;
+  std::map<std::string, double> settings{{"bytes_per_second", 12e9}, {"kernel_ns", 2000},
+                                         {"drift_ppm", 0},           {"move_limit", 1e18},
+                                         {"queue_limit", kLaunchQueue}};
+  double& bytes_per_second = settings["bytes_per_second"];
+  double& kernel_ns = settings["kernel_ns"];
+  double& drift_ppm = settings["drift_ppm"];
+  double& move_limit = settings["move_limit"];  // larger copies take time and move nothing
+  double& queue_limit = settings["queue_limit"];
+  cudaError_t sticky = cudaSuccess;
+  int64_t blocking = 0;
+  int64_t queue_stalls = 0;
+  int64_t pinned_bytes = 0;
+  int64_t copied_bytes = 0;
+  Ns busy = 0;
+};
+
+Machine& machine();
+ThreadState& thread_state();
+Function& function_named(const std::string& name);
+Ns now();
+int current_device();
+Stream& stream_of(cudaStream_t handle);
+cudaError_t fail(cudaError_t error);
+
+// True for a return address inside the module that `simcuda_watch` named.
+bool is_watched(const void* address);
+
+// What an entry point needs. kUnsafe calls are those that a graph capture forbids.
+enum Needs : uint8_t { kNothing, kContext, kUnsafe };
+
+class Call {
+ public:
+  Call(Function& function, Needs needs, const void* caller);
+
+  // Queues work, or adds it to the stream's capture. Stalls while the launch queue is full.
+  cudaError_t enqueue(Stream& stream, Work work);
+  // Waits for device time `until`, and counts a blocking call even where that has passed.
+  void block(Ns until);
+  // Finishes every byte move that ends by `until`.
+  void observe(Ns until);
+
+  cudaError_t error = cudaSuccess;
+
+ private:
+  void sleep(Ns until);
+  std::unique_lock<std::mutex> lock_;
+};
+
+// The mover: bytes change place only once their copy's end time has passed.
+void schedule_move(Ns end, std::function<void()> move);
+bool moves_due(Ns until);
+void run_moves(Ns until);  // call without the machine's lock
+
+}  // namespace sim
