@@ -1,0 +1,43 @@
+# Driven by setup.py, which finds the folders below. CMake downloads nothing.
+cmake_minimum_required(VERSION 3.22)
+project(torchpace LANGUAGES CXX)
+
+set(TORCH_DIR "" CACHE PATH "The installed torch package")
+set(CUDA_INCLUDE_DIRS "" CACHE STRING "Folders that hold the CUDA and NVTX headers")
+set(TORCHPACE_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_SKIP_RPATH ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# add_extension(NAME FOLDERS ... BINDINGS ...): a module from whole folders and binding files.
+function(add_extension name)
+  cmake_parse_arguments(ARG "" "" "FOLDERS;BINDINGS" ${ARGN})
+  list(TRANSFORM ARG_FOLDERS REPLACE "(.+)" "csrc/\\1/*.cpp")
+  list(TRANSFORM ARG_BINDINGS REPLACE "(.+)" "csrc/bindings/\\1.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARG_FOLDERS})
+  if(TORCHPACE_SANITIZE)
+    pybind11_add_module(${name} NO_EXTRAS ${sources} ${ARG_BINDINGS})
+    target_compile_options(${name} PRIVATE -fsanitize=${TORCHPACE_SANITIZE} -g -O1)
+    target_link_options(${name} PRIVATE -fsanitize=${TORCHPACE_SANITIZE})
+  else()
+    pybind11_add_module(${name} ${sources} ${ARG_BINDINGS})
+  endif()
+  target_include_directories(${name} PRIVATE csrc)
+  # torch bundles another pybind11, which refuses TORCH_TARGET_VERSION: ours must come first.
+  target_include_directories(${name} SYSTEM BEFORE PRIVATE ${pybind11_INCLUDE_DIR})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+endfunction()
+
+add_extension(_native FOLDERS device metrics prefetch ops BINDINGS module metrics span meter prefetch)
+target_include_directories(_native SYSTEM PRIVATE ${TORCH_DIR}/include ${CUDA_INCLUDE_DIRS})
+target_compile_definitions(_native PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+# No rpath: `import torch` has loaded this library by the time the module is.
+target_link_libraries(_native PRIVATE ${TORCH_DIR}/lib/libtorch_cpu.so)

@@ -1,0 +1,69 @@
+"""Runs the benchmarks and rewrites their sections of docs/benchmarks.md.
+
+python benchmarks/run.py [NAME ...]     # NAME as in bench_NAME.py; all by default
+"""
+
+import ast
+import json
+import platform
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from os import sched_getaffinity
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+PAGE = HERE.parent / "docs" / "benchmarks.md"
+INTRODUCTION = """# Benchmarks
+
+`pip install ".[bench]" && python benchmarks/run.py` writes this page. Peers run in the same
+process or run, in turns, and each figure is a median unless its method says otherwise.
+
+| Kind | Meaning |
+| --- | --- |
+| real | Measured on the CPU named in the section, or on the GPU named in the row. |
+| simulated | Host cost and ordering on the [simulated CUDA runtime](simulator.md). It says nothing of a real driver's cost or a real link's speed. |
+| modelled | Real code, with a stated model in place of storage or a network. |
+"""  # noqa: E501
+
+
+def machine() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = found[1] if found else platform.machine()
+    python = platform.python_version()
+    return f"{cpu}, {len(sched_getaffinity(0))} cores; Python {python}; torch {version('torch')}"
+
+
+def section(script: Path) -> str:
+    title, _, method = (ast.get_docstring(ast.parse(script.read_text())) or "").partition("\n\n")
+    lines = [f"## {title.rstrip('.')}", "", method, "", f"Machine: {machine()}.", ""]
+    lines += ["| Work | torchpace | Peers | Result | Target | Kind |", "| --- " * 6 + "|"]
+    print(f"== {title}", flush=True)
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            if line.startswith("FIGURE "):
+                figure = json.loads(line[7:])
+                met = figure.pop("met")
+                figure["target"] += {True: ": met", False: ": **missed**", None: ""}[met]
+                lines.append("| " + " | ".join(figure.values()) + " |")
+                print(lines[-1], flush=True)
+    if process.returncode:
+        sys.exit(f"{script.name} failed")
+    return "\n".join(lines) + "\n"
+
+
+def main(names: list[str]) -> None:
+    scripts = {path.stem.removeprefix("bench_"): path for path in sorted(HERE.glob("bench_*.py"))}
+    if unknown := set(names) - set(scripts):
+        sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(scripts)}")
+    for name in names or scripts:
+        text = section(scripts[name])
+        parts = re.split(r"\n<!-- (\w+) -->\n", PAGE.read_text() if PAGE.exists() else "")
+        sections = dict(zip(parts[1::2], parts[2::2], strict=True)) | {name: text}
+        body = "".join(f"\n<!-- {key} -->\n{sections[key]}" for key in scripts if key in sections)
+        PAGE.write_text(INTRODUCTION + body)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,69 @@
+#include "bindings/bindings.h"
+#include "ops/ops.h"
+#include "prefetch/pipeline.h"
+
+namespace torchpace::bindings {
+namespace {
+
+using prefetch::Pipeline;
+using prefetch::Transfer;
+using namespace std::chrono_literals;
+
+void close(Pipeline& pipeline) {
+  if (device::is_running()) without_gil([&] { pipeline.close(); });
+}
+
+// A forked child has no pipeline thread to join, so it leaves the object alone.
+struct ClosePipeline {
+  void operator()(Pipeline* pipeline) const {
+    close(*pipeline);
+    if (device::is_running()) delete pipeline;
+  }
+};
+
+void wait_for(Pipeline& pipeline, const Transfer& transfer, Transfer::Stage stage) {
+  for (bool reached = pipeline.wait(transfer, stage, 0ms); !reached;) {
+    without_gil([&] { reached = pipeline.wait(transfer, stage, 50ms); });
+    check_signals();
+  }
+}
+
+}  // namespace
+
+void bind_prefetch(py::module_& module) {
+  // Streams cross as integers because that is how torch.cuda.Stream holds them.
+  module.def("side_stream", [](int device) {
+    return reinterpret_cast<uintptr_t>(prefetch::side_stream(device).handle);
+  });
+  module.def("relax_this_thread", [](int device) {
+    const device::DeviceScope scope(device);
+    device::relax_this_thread();
+  });
+
+  const py::class_<Transfer, std::shared_ptr<Transfer>> transfer_class(module, "Transfer");
+  py::class_<Pipeline, std::unique_ptr<Pipeline, ClosePipeline>>(module, "Pipeline")
+      .def(py::init<int, size_t>())
+      .def("submit", [](Pipeline& self) { return self.submit(ops::collect_copies()); })
+      .def("wait_until_read",
+           [](Pipeline& self, const Transfer& transfer) {
+             wait_for(self, transfer, Transfer::Stage::kSourcesRead);
+           })
+      .def("hand_over",
+           [](Pipeline& self, const Transfer& transfer, size_t bytes) {
+             wait_for(self, transfer, Transfer::Stage::kIssued);
+             try {
+               return reinterpret_cast<uintptr_t>(self.hand_over(transfer, bytes).handle);
+             } catch (const device::Error& error) {
+               throw std::runtime_error(std::string("prefetch: ") + error.what());
+             }
+           })
+      .def("unreached_bytes", &Pipeline::unreached_bytes)
+      .def("take_totals",
+           [](Pipeline& self) {
+             const prefetch::Totals totals = self.take_totals();
+             return py::make_tuple(totals.staging_ms, totals.copy_ms, totals.bytes);
+           })
+      .def("close", &close);
+}
+
+}  // namespace torchpace::bindings

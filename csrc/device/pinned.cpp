@@ -1,0 +1,60 @@
+#include "device/pinned.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <mutex>
+#include <vector>
+
+#include "device/runtime.h"
+
+namespace torchpace::device {
+namespace {
+
+constexpr size_t kSmallestAllocation = 64 << 10;  // smaller blocks are cut from one of these
+
+struct Pool {
+  std::mutex mutex;
+  std::vector<std::byte*> idle;
+  size_t created = 0;
+};
+
+Pool& pool_of(size_t size) {
+  static auto* pools = new std::array<Pool, 64>;
+  return (*pools)[std::countr_zero(size)];
+}
+
+}  // namespace
+
+PinnedBlock::PinnedBlock(int device, size_t bytes) {
+  const size_t size = std::bit_ceil(bytes);
+  Pool& pool = pool_of(size);
+  const std::scoped_lock lock(pool.mutex);
+  if (pool.idle.empty()) {
+    const QueryScope scope(device);
+    const size_t total = std::max(size, kSmallestAllocation);
+    pool.idle.reserve(pool.created + total / size);  // so that giving back cannot throw
+    void* memory = nullptr;
+    check(cuda.host_alloc(&memory, total, cudaHostAllocPortable), "cudaHostAlloc");
+    for (size_t offset = 0; offset < total; offset += size, ++pool.created) {
+      pool.idle.push_back(static_cast<std::byte*>(memory) + offset);
+    }
+  }
+  data_ = {pool.idle.back(), GiveBack{size}};
+  pool.idle.pop_back();
+}
+
+void PinnedBlock::GiveBack::operator()(std::byte* data) const noexcept {
+  if (!is_running()) return;
+  Pool& pool = pool_of(size);
+  const std::scoped_lock lock(pool.mutex);
+  pool.idle.push_back(data);
+}
+
+bool is_pinned(const void* pointer) {
+  cudaPointerAttributes attributes{};
+  check(cuda.pointer_attributes(&attributes, pointer), "cudaPointerGetAttributes");
+  return attributes.type == cudaMemoryTypeHost;
+}
+
+}  // namespace torchpace::device

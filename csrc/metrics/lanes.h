@@ -1,0 +1,96 @@
+// Spans and meter values that the GPU has not reached yet, in one queue for each stream.
+// A stream finishes in order, so only the front of each queue is worth a look.
+#pragma once
+
+#include <deque>
+#include <limits>
+#include <map>
+#include <variant>
+
+#include "metrics/mark.h"
+#include "metrics/scalar.h"
+#include "metrics/series.h"
+
+namespace torchpace::metrics {
+
+// A span's device time, for whoever still holds the span.
+struct Outcome {
+  bool done = false;
+  std::optional<double> ms;
+  std::string error;
+};
+
+struct PendingSpan {
+  Mark begin;
+  Mark end;
+  Timer* timer = nullptr;  // null: not to be counted
+  int64_t step = 0;
+  std::shared_ptr<Outcome> outcome;
+};
+
+struct PendingValue {
+  Scalar value;
+  Scalar weight;
+  std::shared_ptr<Meter> meter;  // null: not to be counted
+  int64_t update = 0;
+};
+
+struct Pending {
+  std::variant<PendingSpan, PendingValue> item;
+  std::shared_ptr<Window> window;
+  uint64_t number = 0;
+};
+
+class Lanes {
+ public:
+  void push(device::Stream stream, Pending pending) {
+    pending.number = ++pushed_;
+    lanes_[{stream.device, stream.handle}].push_back(std::move(pending));
+    ++size_;
+  }
+
+  size_t size() const { return size_; }
+  uint64_t pushed() const { return pushed_; }
+
+  // Removes up to `budget` items from the front of each lane, while settle(item) returns true.
+  template <typename Settle>
+  void collect(size_t budget, Settle settle) {
+    for (auto& [stream, lane] : lanes_) {
+      for (size_t left = budget; left > 0 && !lane.empty() && settle(lane.front()); --left) {
+        lane.pop_front();
+        --size_;
+      }
+    }
+    if (lanes_.size() > kIdleLanes) {
+      std::erase_if(lanes_, [](const auto& entry) { return entry.second.empty(); });
+    }
+  }
+
+  template <typename Visit>
+  void for_each(Visit visit) {
+    for (auto& [stream, lane] : lanes_) {
+      for (Pending& pending : lane) visit(pending);
+    }
+  }
+
+  // Whether any of the first `number` items ever pushed is still here and matches.
+  template <typename Matches>
+  bool holds(uint64_t number, Matches matches) const {
+    for (const auto& [stream, lane] : lanes_) {
+      for (const Pending& pending : lane) {
+        if (pending.number > number) break;
+        if (matches(pending)) return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  static constexpr size_t kIdleLanes = 16;
+
+  std::map<std::pair<int, void*>, std::deque<Pending>> lanes_;
+  size_t size_ = 0;
+  uint64_t pushed_ = 0;
+};
+
+}  // namespace torchpace::metrics

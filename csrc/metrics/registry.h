@@ -1,0 +1,103 @@
+// Timers, meters and steps under one roof. No member waits for the GPU or throws device::Error:
+// what could not be measured becomes a note.
+//
+// Note [Threads]
+// Nothing in metrics/ locks. Callers serialize, across all registries; the bindings do so by
+// holding the GIL. No thread polls either: later calls collect a bounded number of finished items.
+#pragma once
+
+#include "metrics/lanes.h"
+#include "metrics/names.h"
+#include "metrics/step_clock.h"
+
+namespace torchpace::metrics {
+
+// One use of a timer. It must stay at its address from Registry::enter to exit or abandon.
+struct Span {
+  Placement placement;
+  bool pauses = false;
+  const void* task = nullptr;  // spans nest within one task
+
+  Timer* timer = nullptr;
+  Mark begin;
+  int64_t step = 0;
+  uint64_t range = 0;
+
+  double host_ms = 0;
+  std::shared_ptr<Outcome> outcome;  // null where no device time is coming
+};
+
+// All that was queued up to some moment.
+struct Ticket {
+  uint64_t items = 0;
+  uint64_t boundaries = 0;
+};
+
+class Registry {
+ public:
+  static constexpr size_t kMaxInFlight = 65536;
+  using Counts = std::vector<std::pair<std::string, Scalar>>;
+
+  // A registry that is not enabled times nothing. Its meters still work.
+  explicit Registry(bool enabled = true) : enabled(enabled) {}
+
+  void enter(Span& span, std::string_view name);
+  void exit(Span& span);
+  // Closes a span without counting it.
+  void abandon(Span& span);
+
+  void update(Meter& meter, double value, double weight) {
+    fold(meter, value, weight, ++meter.updates, windows.current().get());
+  }
+  void update(const std::shared_ptr<Meter>& meter, Scalar value, Scalar weight);
+  void reset(Meter& meter);
+
+  void step(std::optional<int64_t> given_index, Counts counts);
+  // Says that the loop starts here. Only the first call counts, and only before the first step.
+  void begin_loop();
+  void reset(int64_t warmup_steps);
+
+  void collect(size_t budget = std::numeric_limits<size_t>::max());
+  Ticket ticket() const { return {lanes_.pushed(), clock.pushed()}; }
+  bool has_passed(const Ticket& ticket) const;
+  bool has_passed(const Ticket& ticket, const Meter& meter) const;
+
+  int64_t current_step() const { return serial_; }
+  int64_t warmup_left() const { return warmup_left_; }
+
+  const bool enabled;
+  int64_t steps = 0;
+  int64_t index = 0;  // the last step's, as sinks are told
+  Notes notes;
+  Names names{notes};
+  Windows windows;
+  StepClock clock;
+
+ private:
+  void record(Mark& mark, const Placement& placement = {});
+  void push_boundary(StepClock::Action action);
+  void queue(device::Stream stream, Pending pending);
+  void add_duration(Durations& durations, double ms, int64_t step, Window* window);
+  bool settle(PendingSpan& span, Window* window);
+  bool settle(PendingValue& value, Window* window);
+
+  void fold(Meter& meter, double value, double weight, int64_t update, Window* window) {
+    meter.stats.add(value, weight);
+    if (!Stats::accepts(value, weight) && weight > 0) meter.nonfinite_sum += value * weight;
+    if (update > meter.last_update) {
+      meter.last = value;
+      meter.last_update = update;
+    }
+    if (meter.order != 0) windows.add(window, meter.column, value, weight);
+  }
+
+  Lanes lanes_;
+  std::vector<Span*> open_;
+  int64_t serial_ = 0;  // of the step in progress; never reset
+  int64_t warmup_left_ = 0;
+  int pauses_ = 0;
+  bool clock_started_ = false;
+  bool loop_begun_ = false;
+};
+
+}  // namespace torchpace::metrics

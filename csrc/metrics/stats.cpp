@@ -1,0 +1,43 @@
+#include "metrics/stats.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace torchpace::metrics {
+
+double Histogram::middle_of(int32_t key) {
+  if (std::abs(key) < 64) return 0;
+  const auto bits = static_cast<uint64_t>(std::abs(key) - 64) << 46 | uint64_t{1} << 45;
+  return std::copysign(std::bit_cast<double>(bits), key);
+}
+
+void Histogram::turn_to(int32_t number) {
+  auto page = std::ranges::lower_bound(pages_, number, {}, &Page::number);
+  if (page == pages_.end() || page->number != number) page = pages_.insert(page, {number, {}});
+  last_ = static_cast<size_t>(page - pages_.begin());
+}
+
+void Stats::merge(const Stats& other) {
+  count += other.count;
+  sum += other.sum;
+  min = std::min(min, other.min);
+  max = std::max(max, other.max);
+  nonfinite += other.nonfinite;
+  other.histogram.for_each([&](int32_t key, double weight) { histogram.add(key, weight); });
+}
+
+double Stats::percentile(double percent) const {
+  if (!(count > 0) || !(min <= max)) return std::numeric_limits<double>::quiet_NaN();
+  if (percent <= 0) return min;
+  if (percent >= 100) return max;
+  const double wanted = count * percent / 100 * (1 - 1e-12);
+  double seen = 0;
+  std::optional<double> found;
+  histogram.for_each([&](int32_t key, double weight) {
+    seen += weight;
+    if (!found && seen >= wanted) found = Histogram::middle_of(key);
+  });
+  return std::clamp(found.value_or(max), min, max);
+}
+
+}  // namespace torchpace::metrics

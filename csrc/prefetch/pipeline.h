@@ -1,0 +1,70 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "prefetch/stager.h"
+
+namespace torchpace::prefetch {
+
+// The one stream on which a device's batches arrive. It is not from torch's pool, so no graph
+// capture or user shares it, and it is the same every epoch, so the allocator strands no memory.
+device::Stream side_stream(int device);
+
+// A thread that stages, copies and frees batches in the order of their submission. Thread-safe.
+class Pipeline {
+ public:
+  Pipeline(int device, size_t max_pinned_bytes);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+  ~Pipeline() { close(); }
+
+  std::shared_ptr<Transfer> submit(std::vector<Copy> copies);
+  bool wait(const Transfer& transfer, Transfer::Stage stage, std::chrono::milliseconds timeout);
+
+  // Makes the caller's current stream wait for an issued transfer, and returns that stream.
+  // Throws the transfer's error, if it has one.
+  device::Stream hand_over(const Transfer& transfer, size_t bytes);
+
+  // Note [Run-ahead]
+  // A batch's memory returns to the allocator only once the GPU has used it, so a host that runs
+  // far ahead would fill the device. This counts what was handed over and not yet reached.
+  size_t unreached_bytes();
+
+  Totals take_totals();
+
+  // Drops what is queued, lets copies in flight finish, and joins the thread. Freeing a tensor can
+  // take the GIL, so the caller must not hold it.
+  void close() noexcept;
+
+ private:
+  struct Milestone {
+    device::Event reached;
+    size_t bytes = 0;
+  };
+
+  void run();
+  void issue(const std::shared_ptr<Transfer>& transfer);
+  bool retire();
+  void advance(Transfer& transfer, Transfer::Stage stage);
+
+  const device::Stream stream_;
+  Stager stager_;                                  // the thread's own
+  std::deque<std::shared_ptr<Transfer>> reading_;  // likewise: pinned sources being copied
+
+  std::mutex mutex_;
+  std::condition_variable work_;
+  std::condition_variable progress_;
+  std::deque<std::shared_ptr<Transfer>> queue_;
+  std::deque<Milestone> milestones_;
+  size_t unmarked_bytes_ = 0;
+  size_t marked_bytes_ = 0;
+  Totals totals_;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace torchpace::prefetch

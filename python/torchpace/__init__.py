@@ -1,0 +1,75 @@
+"""True GPU timings and meters for PyTorch with no sync, and a pinned-memory prefetcher.
+
+Names load on first use, so that importing this package does not import torch.
+"""
+
+from importlib import import_module as _import_module
+
+TYPE_CHECKING = False  # spares importing `typing`
+if TYPE_CHECKING:
+    from . import meters
+    from ._loader import prefetch, watch
+    from ._registry import (
+        Registry,
+        add_sink,
+        flush,
+        gpu_timer,
+        load_state_dict,
+        meter,
+        report,
+        reset,
+        state_dict,
+        step,
+    )
+    from ._report import Report
+    from ._sinks import ConsoleSink, JsonSink, TensorBoardSink
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConsoleSink",
+    "JsonSink",
+    "Registry",
+    "Report",
+    "TensorBoardSink",
+    "add_sink",
+    "flush",
+    "gpu_timer",
+    "load_state_dict",
+    "meter",
+    "meters",
+    "prefetch",
+    "report",
+    "reset",
+    "state_dict",
+    "step",
+    "watch",
+]
+
+_SUBMODULES = ("meters",)
+_HOMES = {
+    "ConsoleSink": "_sinks",
+    "JsonSink": "_sinks",
+    "TensorBoardSink": "_sinks",
+    "Report": "_report",
+    "prefetch": "_loader",
+    "watch": "_loader",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _import_module(f".{name}", __name__)
+        if name not in __all__:
+            raise AttributeError(f"module 'torchpace' has no attribute {name!r}")
+        home = _import_module(f".{_HOMES.get(name, '_registry')}", __name__)
+        value = globals()[name] = getattr(home, name)
+        return value
+
+
+del TYPE_CHECKING
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,45 @@
+"""Loads the native module, and binds it to CUDA once torch has initialized CUDA."""
+
+import re
+
+import torch
+
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):
+    raise ImportError(
+        f"torchpace needs torch 2.10 or later, and found {torch.__version__}: upgrade torch"
+    )
+
+from . import _native as native
+
+__all__ = ["has_cuda_build", "native", "why_no_device_time"]
+
+has_cuda_build = torch.version.cuda is not None and torch.version.hip is None
+_start_error = ""
+
+
+def _start() -> None:
+    global _start_error
+    try:
+        native.start_cuda()
+    except RuntimeError as error:
+        _start_error = str(error)
+
+
+def why_no_device_time() -> str:
+    if torch.version.hip is not None:
+        return "torchpace does not time ROCm devices"
+    if not has_cuda_build:
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is not None:
+            return f"torchpace does not time {accelerator.type} devices"
+        return "this build of torch has no CUDA"
+    if _start_error:
+        return f"the CUDA runtime could not be bound: {_start_error}"
+    if not torch.cuda.is_initialized():
+        return "this process has not used CUDA"
+    return "no GPU was in use where the timers ran; `gpu_timer(name, device=...)` names one"
+
+
+# Asking CUDA anything before torch does would initialize the driver, and break later forks.
+if has_cuda_build:
+    torch.cuda._lazy_call(_start)

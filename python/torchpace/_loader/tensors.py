@@ -1,0 +1,70 @@
+"""What prefetching needs to know about a tensor's layout."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_COMPONENTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+def _is_simple(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether copying its bytes from the host is all that `.to(device)` would do."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and _is_simple(tensor)
+        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def expanded_like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.shape == original.shape else tensor.expand(original.shape)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The distinct elements in one run of memory, with dimensions in the same order."""
+    if tensor.is_contiguous():
+        return tensor
+    tensor = _unexpanded(tensor)
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor if tensor.permute(order).is_contiguous() else tensor.clone()
+
+
+def clone(tensor: torch.Tensor) -> torch.Tensor:
+    if not _is_simple(tensor) or tensor.is_contiguous():
+        return tensor.clone()
+    return expanded_like(_unexpanded(tensor).clone(), tensor)
+
+
+def storages(tensor: Any, device: torch.device) -> Iterator[torch.Tensor]:
+    """Tensors on `device` that `record_stream` takes, and that cover all of this one's memory."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+                yield from storages(inner, device)
+    elif tensor.device != device:
+        return
+    elif tensor.layout in _COMPONENTS:
+        yield from (getattr(tensor, name)() for name in _COMPONENTS[tensor.layout])
+    elif _is_simple(tensor):
+        yield tensor
+    else:
+        yield torch.empty(0, dtype=torch.uint8, device=device).set_(tensor.untyped_storage())

@@ -1,0 +1,102 @@
+"""A report as text."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from ._report import Report
+from ._text import milliseconds, number, printable, table
+
+
+def tree(names: Iterable[str]) -> Iterator[tuple[str, int, str]]:
+    """Each name, its depth and its own part, with children after their nearest listed ancestor."""
+    listed = dict.fromkeys(names)
+    children: dict[str, list[str]] = defaultdict(list)
+    for name in listed:
+        parent = name.rpartition("/")[0]
+        while parent and parent not in listed:
+            parent = parent.rpartition("/")[0]
+        children[parent].append(name)
+    stack = [(name, 0, name) for name in reversed(children[""])]
+    while stack:
+        name, depth, _ = entry = stack.pop()
+        yield entry
+        stack += [(c, depth + 1, c[len(name) + 1 :]) for c in reversed(children[name])]
+
+
+def headline(report: Report) -> str:
+    parts = [f"{report.steps:,} step" + "s" * (report.steps != 1)]
+    if report.step_ms.count:
+        step = report.step_ms
+        spread = f"p50 {milliseconds(step.p50)}, p99 {milliseconds(step.p99)}"
+        parts.append(f"{milliseconds(step.mean)} ms a step ({spread})")
+    parts += [f"{number(rate)} {name}/s" for name, rate in report.rates.items()]
+    if report.world_size > 1:
+        merged = report.rank is None
+        size = report.world_size
+        parts.append(f"all {size} ranks" if merged else f"rank {report.rank} of {size} alone")
+    return ", ".join(parts)
+
+
+def timer_rows(report: Report) -> list[list[str]]:
+    ranked = any(timer.slowest_rank is not None for timer in report.timers.values())
+    rows = [["timer", "count", "host ms", "device ms", "of step", "p50", "p90", "p99"]]
+    rows[0] += ["slowest rank", "fastest rank"] * ranked
+    for name, depth, label in tree(report.timers):
+        timer = report.timers[name]
+        shown = timer.device_ms or timer.host_ms
+        rows.append(
+            [
+                "  " * depth + label,
+                number(timer.count),
+                milliseconds(timer.host_ms.mean),
+                milliseconds(timer.device_ms.mean if timer.device_ms else None),
+                "-" if timer.share is None else f"{timer.share:.1%}",
+                *map(milliseconds, (shown.p50, shown.p90, shown.p99)),
+                *[str(timer.slowest_rank), str(timer.fastest_rank)] * ranked,
+            ]
+        )
+    return rows
+
+
+def meter_rows(report: Report) -> list[list[str]]:
+    columns = ["count", "mean", "min", "p50", "p99", "max"]
+    columns += ["nonfinite"] * any(meter.nonfinite for meter in report.meters.values())
+    return [["meter", *columns]] + [
+        [name, *(number(getattr(meter, column)) for column in columns)]
+        for name, meter in report.meters.items()
+    ]
+
+
+def remarks(report: Report) -> list[str]:
+    lines = [f"Note: {note}." for note in report.notes]
+    if loader := report.prefetch:
+        line = f"prefetch: {loader.empty:,} of {loader.batches:,} batches were not ready; "
+        line += f"each took {milliseconds(loader.fetch_ms)} ms to fetch"
+        if loader.bytes:
+            line += (
+                f", {milliseconds(loader.staging_ms)} to stage and {milliseconds(loader.copy_ms)} "
+                f"to copy ({loader.bytes / 1e6:.3g} MB)"
+            )
+        lines.insert(0, line + ".")
+    return lines
+
+
+def paragraphs(lines: Iterable[str]) -> str:
+    return "\n".join(
+        textwrap.fill(
+            printable(line),
+            100,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in lines
+    )
+
+
+def render(report: Report) -> str:
+    blocks = [printable(headline(report))]
+    blocks += [table(rows) for rows in (timer_rows(report), meter_rows(report)) if len(rows) > 1]
+    blocks.append(paragraphs(remarks(report)))
+    return "\n\n".join(block for block in blocks if block)

@@ -1,0 +1,146 @@
+"""`torchpace selfcheck`: our results against synchronized ones, on the GPU at hand."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from ._core import has_cuda_build
+from ._loader import prefetch
+from ._registry import Registry
+from ._text import table
+
+
+class Result(NamedTuple):
+    check: str
+    ours: str
+    reference: str
+    passed: bool
+
+
+def _synchronized_ms(work: Callable[[], object], repeats: int = 9) -> float:
+    times = []
+    for _ in range(repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.median(times)
+
+
+class _Checks:
+    def __init__(self) -> None:
+        self._cycles_per_ms = 2e7 / _synchronized_ms(lambda: torch.cuda._sleep(int(2e7)))
+
+    def _work(self, ms: float) -> None:
+        torch.cuda._sleep(int(ms * self._cycles_per_ms))
+
+    def _timed_ms(self, work: Callable[[], object]) -> float:
+        registry = Registry()
+        for _ in range(9):
+            with registry.gpu_timer("work"):
+                work()
+        device_ms = registry.report().timers["work"].device_ms
+        return device_ms.p50 if device_ms else float("nan")
+
+    @staticmethod
+    def _compare(check: str, ours: float, reference: float) -> Result:
+        # A synchronized time also holds one launch and one wake-up.
+        passed = abs(ours - reference) <= 0.05 * reference + 0.1
+        return Result(check, f"{ours:.3f} ms", f"{reference:.3f} ms synchronized", passed)
+
+    def timers(self) -> Iterator[Result]:
+        for ms in (1, 10, 50):
+
+            def work(ms: float = ms) -> None:
+                self._work(ms)
+
+            yield self._compare(f"a {ms} ms kernel", self._timed_ms(work), _synchronized_ms(work))
+
+    def graphs(self) -> Iterator[Result]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph), Registry().gpu_timer("captured"):
+            self._work(5)
+        replay = graph.replay
+        yield self._compare("a graph's replay", self._timed_ms(replay), _synchronized_ms(replay))
+
+    def no_sync(self) -> Iterator[Result]:
+        registry, values = Registry(), torch.arange(40.0).cuda()
+        registry.meter("first").update(values[0])  # allocates pinned memory, once
+        with registry.gpu_timer("blocker") as blocker:
+            self._work(1000)
+        for value in values:
+            with registry.gpu_timer("train"):
+                registry.meter("loss").update(value)
+            registry.step(samples=1)
+        ran_ahead = not blocker.ready()
+        yield Result("40 steps behind a busy GPU", "ran ahead" if ran_ahead else "waited",
+                     "ran ahead", ran_ahead)
+        total, expected = registry.meter("loss").sum, values.cpu().sum().item()
+        yield Result("a meter's sum", f"{total:g}", f"{expected:g}", total == expected)
+
+    def overhead(self) -> Iterator[Result]:
+        timer = Registry().gpu_timer
+
+        def ours() -> None:
+            for _ in range(1000):
+                with timer("empty"):
+                    pass
+
+        def events() -> None:
+            for _ in range(1000):
+                start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+                start.record()
+                end.record()
+                end.synchronize()
+                start.elapsed_time(end)
+
+        mine, theirs = _synchronized_ms(ours), _synchronized_ms(events)
+        reference = f"{theirs:.2f} us for an Event pair"
+        yield Result("a span's cost", f"{mine:.2f} us", reference, mine < theirs)
+
+    def prefetched_bytes(self) -> Iterator[Result]:
+        generator = torch.Generator().manual_seed(0)
+        sizes = torch.randint(1, 6 << 20, (24,), generator=generator).tolist()
+        sources = [torch.randint(256, (n,), dtype=torch.uint8, generator=generator) for n in sizes]
+        sources[::3] = [source.pin_memory() for source in sources[::3]]
+        copies = [torch.empty_like(source).pin_memory() for source in sources]
+        loader = prefetch(sources, max_pinned_bytes=4 << 20, registry=Registry())
+        for copy, batch in zip(copies, loader, strict=True):
+            self._work(3)  # a slow consumer, so that memory reused too early would show
+            copy.copy_(batch, non_blocking=True)
+        torch.cuda.synchronize()
+        intact = sum(map(torch.equal, sources, copies))
+        yield Result("prefetched batches", f"{intact} intact", f"{len(sizes)}", intact == len(sizes))
+
+
+def selfcheck(device: int) -> int:
+    """0 if all is well, 1 on a mismatch, 2 where there is nothing to check."""
+    if not has_cuda_build or not 0 <= device < torch.cuda.device_count():
+        print(f"selfcheck: torch {torch.__version__} sees no CUDA GPU {device}", file=sys.stderr)
+        return 2
+    if not Registry()._core.enabled:
+        print("selfcheck: TORCHPACE=0 has turned timing off; unset it", file=sys.stderr)
+        return 2
+    torch.cuda.set_device(device)
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}\n")
+    checks = _Checks()
+    results: list[Result] = []
+    for check in (
+        checks.timers,
+        checks.graphs,
+        checks.no_sync,
+        checks.overhead,
+        checks.prefetched_bytes,
+    ):
+        try:
+            results += check()
+        except RuntimeError as error:
+            results.append(Result(check.__name__, str(error).splitlines()[0], "no error", False))
+    rows = [[*result[:3], "ok" if result.passed else "MISMATCH"] for result in results]
+    print(table([["check", "torchpace", "reference", ""], *rows], left=range(4)))
+    return 0 if all(result.passed for result in results) else 1

@@ -1,0 +1,92 @@
+"""Turns the snapshots of one or more ranks into a report."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from . import _notes
+from ._core import native
+from ._report import PrefetchReport, Report, Statistics, TimerReport, whole
+from ._snapshot import LoaderTotals, Snapshot, TimerData
+
+
+def statistics(parts: Iterable[native.Stats]) -> Statistics:
+    stats = native.Stats()
+    for part in parts:
+        stats.merge(part)
+    if not stats.count:
+        nan = math.nan
+        return Statistics(0, 0.0, nan, nan, nan, nan, nan, nan, stats.nonfinite)
+    p50, p90, p99 = map(stats.percentile, (50, 90, 99))
+    mean = stats.sum / stats.count
+    return Statistics(
+        whole(stats.count), stats.sum, mean, stats.min, stats.max, p50, p90, p99, stats.nonfinite
+    )
+
+
+def _timer(by_rank: dict[int, TimerData], ranks: Sequence[Snapshot]) -> TimerReport:
+    host = statistics(timer.host for timer in by_rank.values())
+    device = statistics(timer.device for timer in by_rank.values())
+    on_device = device.count > 0
+    in_steps = sum(t.device_in_steps if on_device else t.host_in_steps for t in by_rank.values())
+    step_total = sum(ranks[rank].step_ms.sum for rank in by_rank)
+    timed = {rank: timer.device if on_device else timer.host for rank, timer in by_rank.items()}
+    means = {rank: stats.sum / stats.count for rank, stats in timed.items() if stats.count}
+    return TimerReport(
+        int(host.count),
+        host,
+        device if on_device else None,
+        in_steps / step_total if in_steps and step_total else None,
+        max(means, key=means.__getitem__) if len(ranks) > 1 else None,
+        min(means, key=means.__getitem__) if len(ranks) > 1 else None,
+    )
+
+
+def _prefetch(ranks: Sequence[LoaderTotals]) -> PrefetchReport | None:
+    batches = sum(totals.batches for totals in ranks)
+    if not batches:
+        return None
+    means = {
+        name: sum(getattr(totals, name) for totals in ranks) / batches
+        for name in ("bytes", "fetch_ms", "staging_ms", "copy_ms")
+    }
+    return PrefetchReport(batches, sum(totals.empty for totals in ranks), **means)
+
+
+def summarize(
+    ranks: Sequence[Snapshot], rank: int | None, world_size: int, notes: list[str]
+) -> Report:
+    timers: dict[str, dict[int, TimerData]] = defaultdict(dict)
+    meters: dict[str, list[native.Stats]] = defaultdict(list)
+    rates: dict[str, float] = defaultdict(float)
+    skipped: Counter[str] = Counter()
+    details: dict[str, str] = {}
+    bad_counts: Counter[str] = Counter()
+    for position, snapshot in enumerate(ranks):
+        for name, timer in snapshot.timers.items():
+            if timer.host.count:
+                timers[name][position] = timer
+        for name, (stats, _) in snapshot.meters.items():
+            if stats.count or stats.nonfinite:
+                meters[name].append(stats)
+        for name, (total, nonfinite) in snapshot.counts.items():
+            bad_counts[name] += nonfinite
+            if snapshot.step_ms.sum > 0:
+                rates[name] += total / snapshot.step_ms.sum * 1e3
+        for kind, (count, detail) in snapshot.notes.items():
+            skipped[kind] += count
+            details.setdefault(kind, detail)
+    notes = notes + [_notes.describe(kind, n, details[kind]) for kind, n in skipped.items()]
+    notes += [f"{name}: {n:,} counts were NaN or inf" for name, n in bad_counts.items() if n]
+    return Report(
+        steps=max(snapshot.steps for snapshot in ranks),
+        step_ms=statistics(snapshot.step_ms for snapshot in ranks),
+        timers={name: _timer(by_rank, ranks) for name, by_rank in timers.items()},
+        meters={name: statistics(parts) for name, parts in meters.items()},
+        rates=dict(rates),
+        prefetch=_prefetch([snapshot.loader for snapshot in ranks]),
+        skipped=dict(skipped),
+        notes=notes,
+        rank=rank,
+        world_size=world_size,
+    )

@@ -1,0 +1,57 @@
+"""Plain text for terminals: safe names, short numbers, tables and warnings."""
+
+import contextlib
+import math
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def printable(text: str) -> str:
+    """Escapes whatever a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def number(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "-"
+    if isinstance(value, int) or 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def milliseconds(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "-"
+    return f"{value:,.3f}" if value < 1 else f"{value:,.2f}"
+
+
+def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
+    """Aligns columns: those in `left` to the left, the others to the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(widths[i]) if i in left else cell.rjust(widths[i])
+            for i, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line. Never raises, even where warnings are errors."""
+    message = "torchpace: " + printable(message)
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=level)
+    except Exception:
+        with contextlib.suppress(Exception):
+            print(message, file=sys.stderr)

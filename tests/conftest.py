@@ -1,0 +1,76 @@
+"""Restarts pytest on the simulator where there is no GPU, and gives each test a clean registry."""
+
+import os
+
+import pytest
+
+import simcuda
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail, instead of skip, tests that need CUDA"
+    )
+
+
+def pytest_configure(config):
+    if simcuda.is_wanted():
+        config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
+        simcuda.restart()
+
+
+def pytest_report_header():
+    import torch
+
+    where = "the simulator" if simcuda.ACTIVE else "a GPU" if simcuda.has_real_gpu() else "the CPU"
+    return f"torch {torch.__version__}, on {where}"
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    needs_simulator = item.get_closest_marker("simulator")
+    if not (needs_simulator or item.get_closest_marker("gpu")):
+        return
+    if not torch.cuda.is_available():
+        in_ci = os.environ.get("CI") and simcuda.torch_has_cuda()
+        give_up = pytest.fail if in_ci or item.config.getoption("require_gpu") else pytest.skip
+        give_up(f"needs CUDA, which torch {torch.__version__} cannot use here")
+    if needs_simulator and not simcuda.ACTIVE:
+        pytest.skip("reads the simulator, and this is a real GPU")
+    torch.cuda.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def _clean_registry():
+    import torchpace as tp
+
+    tp.reset(warmup=0)
+
+
+@pytest.fixture
+def add_sink():
+    """tp.add_sink, undone after the test."""
+    import torchpace as tp
+
+    handles = []
+    yield lambda sink, **options: handles.append(tp.add_sink(sink, **options))
+    for handle in handles:
+        handle.remove()
+
+
+@pytest.fixture
+def logged(add_sink):
+    """Adds a sink, and returns the list of (step, scalars) that it fills."""
+
+    def add(every):
+        rows = []
+        add_sink(lambda step, scalars: rows.append((step, scalars)), every=every)
+        return rows
+
+    return add
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,117 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import simcuda
+
+TESTS = Path(__file__).parent
+PRELUDE = """
+import json, os, sys, threading, time
+import torch, simcuda, torchpace as tp
+from helpers import gpu_work
+def result(value): print("RESULT", json.dumps(value), flush=True)
+"""
+
+
+@functools.cache
+def _cycles_per_ms():
+    if simcuda.ACTIVE:
+        return 1e6
+    start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+    for _ in range(2):
+        start.record()
+        torch.cuda._sleep(100_000_000)
+        end.record()
+        end.synchronize()
+    return 100_000_000 / start.elapsed_time(end)
+
+
+def gpu_work(ms):
+    """Queues a kernel of that length: exactly on the simulator, closely on a GPU."""
+    torch.cuda._sleep(int(ms * _cycles_per_ms()))
+
+
+def about(ms):
+    """A device time, for work that was queued while the GPU was still busy."""
+    return pytest.approx(ms, rel=0.01 if simcuda.ACTIVE else 0.1, abs=0.02)
+
+
+def host_work(ms):
+    end = time.perf_counter() + ms / 1e3
+    while time.perf_counter() < end:
+        pass
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return condition()
+
+
+def python_environment(**variables):
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **variables}
+
+
+def python(*args, env=None, code=0, cwd=None):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        env=python_environment(**(env or {})),
+        capture_output=True,
+        text=True,
+        timeout=300,
+        cwd=cwd,
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def results(text):
+    return [json.loads(line[7:]) for line in text.splitlines() if line.startswith("RESULT ")]
+
+
+def script(source, *args, **options):
+    """Runs source in a new process. `.result` is what it passed to `result()`."""
+    done = python("-c", PRELUDE + textwrap.dedent(source), *args, **options)
+    done.result = next(iter(results(done.stdout)), None)
+    return done
+
+
+def torchrun(ranks, *args, **options):
+    launcher = ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return python(*launcher, *args, env={"GLOO_SOCKET_IFNAME": "lo"}, **options)
+
+
+def read_tensorboard(folder):
+    """Each tag's events, through TensorBoard's own reader."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    reader = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return {tag: reader.Scalars(tag) for tag in reader.Tags()["scalars"]}
+
+
+def resident_mb():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def our_threads():
+    """The names of torchpace's fetch and copy threads that are alive."""
+    import threading
+
+    names = [thread.name for thread in threading.enumerate()]
+    for path in Path("/proc/self/task").glob("*/comm"):
+        try:
+            names.append(path.read_text().strip())
+        except OSError:
+            continue
+    return [name for name in names if name in ("torchpace-fetch", "torchpace-copy")]

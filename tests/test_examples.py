@@ -1,0 +1,56 @@
+import re
+
+import pytest
+
+from helpers import TESTS, python, read_tensorboard, script
+
+EXAMPLES = TESTS.parent / "examples"
+# The simulator's kernels compute nothing, so only the CPU can show that a model learns.
+ON_THE_CPU = {"LD_PRELOAD": "", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_digits_learns_and_logs(tmp_path):
+    pytest.importorskip("sklearn")
+    done = python(EXAMPLES / "digits.py", "--epochs=5", cwd=tmp_path, env=ON_THE_CPU)
+    tags = read_tensorboard(tmp_path / "runs" / "digits")
+    assert tags["accuracy"][-1].value > 0.9
+    assert tags["loss"][-1].value < tags["loss"][0].value / 5
+    assert tags["loss"][-1].step == 225
+    assert "225 steps" in done.stdout
+
+
+@pytest.mark.gpu
+def test_digits_gets_device_times_on_a_gpu(tmp_path):
+    pytest.importorskip("sklearn")
+    done = python(EXAMPLES / "digits.py", "--epochs=1", cwd=tmp_path)
+    assert read_tensorboard(tmp_path / "runs" / "digits")["device_ms/train/backward"][0].value > 0
+    assert "host times only" not in done.stdout
+
+
+def test_the_fairseq_style_loop_learns():
+    done = python(EXAMPLES / "fairseq_style.py", env=ON_THE_CPU)
+    assert 0 < float(re.match(r"loss (\S+)", done.stdout)[1]) < 3
+
+
+@pytest.mark.gpu
+def test_selfcheck_passes():
+    done = python("-m", "torchpace", "selfcheck")
+    assert done.stdout.count(" ok") == 8
+
+
+@pytest.mark.simulator
+def test_selfcheck_fails_where_the_gpus_clock_is_wrong():
+    done = script(
+        """
+        import runpy
+        with simcuda.settings(drift_ppm=300_000):
+            runpy.run_module("torchpace")
+        """,
+        "selfcheck",
+        code=1,
+    )
+    assert re.search("a 10 ms kernel.*MISMATCH", done.stdout)
+
+
+def test_selfcheck_without_a_gpu_says_so():
+    assert "no CUDA GPU" in python("-m", "torchpace", "selfcheck", env=ON_THE_CPU, code=2).stderr
