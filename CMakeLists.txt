@@ -36,7 +36,8 @@ function(add_extension name)
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
-add_extension(_native FOLDERS device metrics prefetch ops BINDINGS module metrics span meter prefetch)
+add_extension(_native FOLDERS device metrics prefetch ops
+              BINDINGS module metrics span meter prefetch feed)
 target_include_directories(_native SYSTEM PRIVATE ${TORCH_DIR}/include ${CUDA_INCLUDE_DIRS})
 target_compile_definitions(_native PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # No rpath: `import torch` has loaded this library by the time the module is.

@@ -13,16 +13,15 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
 from harness import emit, hold_the_gil, interleaved, listed, peer, seconds, show, simcuda, use_gpu
 
 KIND = use_gpu()
 
 import torch  # noqa: E402
 from fairseq_style import train  # noqa: E402
-from helpers import gpu_work, host_work  # noqa: E402
 
 import torchpace as tp  # noqa: E402
+from helpers import gpu_work, host_work  # noqa: E402
 
 CALLS = 5000
 
@@ -84,7 +83,12 @@ def span_cost() -> None:
     emit("An empty span", show(ours), listed(times), result, "at least 5", gain >= 5, KIND)
     if not simcuda.ACTIVE:
         return
-    names = ["cudaEventRecord", "cudaEventCreateWithFlags", "cudaEventQuery", "cudaEventElapsedTime"]
+    names = [
+        "cudaEventRecord",
+        "cudaEventCreateWithFlags",
+        "cudaEventQuery",
+        "cudaEventElapsedTime",
+    ]
     names += ["cudaStreamIsCapturing", "cudaGetDevice", "cudaThreadExchangeStreamCaptureMode"]
     with simcuda.counting(*names) as calls:
         our_spans()
@@ -231,7 +235,10 @@ def fairseq_loop() -> None:
     theirs = types.SimpleNamespace(**dict.fromkeys(names, SynchronizingMeter))
     contenders = {"ours": tp.meters, "synchronizing meters": theirs}
     times = interleaved(
-        {k: seconds(lambda m=m: train(batches(), train_step, m), 100) for k, m in contenders.items()},
+        {
+            k: seconds(lambda m=m: train(batches(), train_step, m), 100)
+            for k, m in contenders.items()
+        },
         3,
     )
     ours = times.pop("ours")

@@ -9,9 +9,8 @@ merging and building the report, but not the network.
 import random
 import time
 
-from harness import emit, interleaved, listed, seconds, show
-
 import torchpace as tp
+from harness import emit, interleaved, listed, seconds, show
 from torchpace import _ranks, _snapshot, _summarize
 from torchpace.meters import AverageMeter
 
@@ -55,7 +54,9 @@ def updates(meter: BareMeter, values: list[float]) -> None:
 
 def timer_cost() -> None:
     contenders = {"ours": tp.gpu_timer, "a bare perf_counter class": BareTimer}
-    times = interleaved({k: seconds(lambda t=t: spans(t), CALLS) for k, t in contenders.items()}, 15)
+    times = interleaved(
+        {k: seconds(lambda t=t: spans(t), CALLS) for k, t in contenders.items()}, 15
+    )
     ours = times.pop("ours")
     ratio = ours / min(times.values())
     work = 'An empty `with gpu_timer("x")`'
@@ -72,7 +73,9 @@ def meter_cost() -> None:
     for name, ours in times.items():
         peers = f"a pure-Python AverageMeter {show(bare)}"
         result = f"{ours / bare:.2f} of it"
-        emit(f"`{name}.update(float)`", show(ours), peers, result, "at most 0.7", ours <= 0.7 * bare)
+        emit(
+            f"`{name}.update(float)`", show(ours), peers, result, "at most 0.7", ours <= 0.7 * bare
+        )
 
 
 def merge_cost() -> None:

@@ -22,17 +22,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-
 from harness import emit, hold_the_gil, interleaved, listed, peer, show, simcuda, use_gpu
 
 KIND = use_gpu()
 
 import torch  # noqa: E402
-from helpers import gpu_work  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 from torch.utils.data import DataLoader, Dataset  # noqa: E402
 
 import torchpace as tp  # noqa: E402
+from helpers import gpu_work  # noqa: E402
 
 DEVICE = torch.device("cuda", 0)
 IMAGES = torch.zeros(64, 3, 224, 224, dtype=torch.uint8)
@@ -125,7 +124,9 @@ def step_time(loader: Iterable[Any], step: Callable[[], object]) -> float:
 
 
 def link(**settings: float) -> Any:
-    return simcuda.settings(move_limit=0, **settings) if simcuda.ACTIVE else contextlib.nullcontext()
+    return (
+        simcuda.settings(move_limit=0, **settings) if simcuda.ACTIVE else contextlib.nullcontext()
+    )
 
 
 def copy_time(batches: list[Any]) -> float:

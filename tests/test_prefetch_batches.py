@@ -105,9 +105,11 @@ def children(value):
 
 def leaves(value):
     parts = None if isinstance(value, torch.Tensor) else children(value)
-    return [(type(value), value)] if parts is None else [
-        (type(value), None), *(leaf for part in parts for leaf in leaves(part))
-    ]
+    return (
+        [(type(value), value)]
+        if parts is None
+        else [(type(value), None), *(leaf for part in parts for leaf in leaves(part))]
+    )
 
 
 def random_tensor(rng):

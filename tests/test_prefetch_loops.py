@@ -2,11 +2,13 @@
 
 import collections.abc
 import copy
+import gc
 import itertools
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -136,6 +138,36 @@ def test_the_same_seed_gives_the_same_run(device, loader_options, options, train
     assert run(lambda loader: tp.prefetch(loader, device, **options)) == run(lambda loader: loader)
 
 
+class Varied(Dataset):
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        sizes = {"small": (3, 5), "ring": (250_000 + index,), "large": (300_000,), "empty": (0, 2)}
+        batch = {name: torch.full(size, float(index)) for name, size in sizes.items()}
+        batch["scalar"] = torch.tensor(index, dtype=torch.bfloat16)
+        batch["transposed"] = torch.arange(6).view(2, 3).T
+        batch["initialized"] = torch.tensor(int(os.environ["INITIALIZED"]) >= 0)
+        return batch
+
+
+def initialize(worker):
+    os.environ["INITIALIZED"] = str(worker)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_tensors_of_every_size_leave_the_workers_intact(start):
+    options = {"num_workers": 2, "prefetch_factor": 12, "worker_init_fn": initialize}
+    inner = DataLoader(Varied(), None, multiprocessing_context=start, **options)
+    interval = sys.getswitchinterval()
+    batches = list(tp.prefetch(inner, "cpu"))
+    initialize(0)
+    for index, batch in enumerate(batches):
+        torch.testing.assert_close(batch, Varied()[index], rtol=0, atol=0)
+    del os.environ["INITIALIZED"]
+    assert (index, inner.worker_init_fn, sys.getswitchinterval()) == (59, initialize, interval)
+
+
 def test_persistent_workers_start_over_after_a_break(device):
     loader = tp.prefetch(DataLoader(range(20), num_workers=1, persistent_workers=True), device)
     for _ in range(5):
@@ -200,6 +232,7 @@ class Dies(Noisy):
 def test_a_killed_worker_is_an_error_and_leaves_nothing_behind(device):
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         values(tp.prefetch(DataLoader(Dies(), num_workers=1), device))
+    gc.collect()  # pytest's record of the error holds the iterator
     assert eventually(lambda: not our_threads() and not multiprocessing.active_children(), 20)
 
 

@@ -9,7 +9,15 @@ import pytest
 import torch
 
 import torchpace as tp
-from helpers import PRELUDE, about, eventually, gpu_work, python_environment, read_tensorboard, script
+from helpers import (
+    PRELUDE,
+    about,
+    eventually,
+    gpu_work,
+    python_environment,
+    read_tensorboard,
+    script,
+)
 
 
 def run_steps(count, device="cpu"):

@@ -18,6 +18,12 @@ void bind_metrics(py::module_& module);
 void bind_span(py::module_& module);
 void bind_meter(py::module_& module);
 void bind_prefetch(py::module_& module);
+void bind_feed(py::module_& module);
+
+// Whether torch.profiler is running.
+bool is_profiling();
+// Stands for this thread or asyncio task: each runs in a contextvars context of its own.
+const void* current_task();
 
 struct RegistryHandle {
   std::shared_ptr<metrics::Registry> core;

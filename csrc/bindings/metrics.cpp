@@ -113,7 +113,8 @@ auto snapshot(const RegistryHandle& handle) {
                         meter->last_update > 0 ? std::optional(meter->last) : std::nullopt);
   }
   std::map<std::string, std::pair<double, int64_t>> counts;
-  for (const auto& [name, count] : registry.names.counts) counts[name] = {count.sum, count.nonfinite};
+  for (const auto& [name, count] : registry.names.counts)
+    counts[name] = {count.sum, count.nonfinite};
   std::map<std::string, std::pair<int64_t, std::string>> notes;
   for (size_t i = 0; i < metrics::kNoteNames.size(); ++i) {
     if (registry.notes.counts[i] == 0) continue;
@@ -199,12 +200,17 @@ void bind_metrics(py::module_& module) {
              self.core->reset(warmup);
            })
       .def("set_periods",
-           [](RegistryHandle& self, std::vector<int64_t> periods) { self.core->windows.set_periods(std::move(periods)); })
+           [](RegistryHandle& self, std::vector<int64_t> periods) {
+             self.core->windows.set_periods(std::move(periods));
+           })
       .def("close_window",
-           [](RegistryHandle& self) { self.core->windows.close(self.core->index, self.core->steps); })
+           [](RegistryHandle& self) {
+             self.core->windows.close(self.core->index, self.core->steps);
+           })
       .def("take_windows", &take_windows);
   bind_restore(registry);
-  module.attr("default_registry") = py::cast(&default_registry(), py::return_value_policy::reference);
+  module.attr("default_registry") =
+      py::cast(&default_registry(), py::return_value_policy::reference);
   module.attr("MAX_NAMES") = metrics::Names::kMaxNames;
   module.attr("MAX_DEPTH") = metrics::Names::kMaxDepth;
   module.attr("MAX_IN_FLIGHT") = Registry::kMaxInFlight;

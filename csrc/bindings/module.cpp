@@ -56,4 +56,5 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_span(module);
   bindings::bind_meter(module);
   bindings::bind_prefetch(module);
+  bindings::bind_feed(module);
 }

@@ -22,9 +22,24 @@ struct ClosePipeline {
 };
 
 void wait_for(Pipeline& pipeline, const Transfer& transfer, Transfer::Stage stage) {
-  for (bool reached = pipeline.wait(transfer, stage, 0ms); !reached;) {
-    without_gil([&] { reached = pipeline.wait(transfer, stage, 50ms); });
+  while (transfer.stage < stage) {
+    without_gil([&] { pipeline.wait(transfer, stage, 50ms); });
     check_signals();
+  }
+}
+
+uintptr_t hand_over(Pipeline& pipeline, const Transfer& transfer, size_t bytes) {
+  wait_for(pipeline, transfer, Transfer::Stage::kIssued);
+  try {
+    const device::DeviceScope scope(pipeline.device());
+    const device::Stream consumer = device::current_stream(pipeline.device());
+    if (device::is_capturing(consumer)) {
+      throw device::Error("a batch cannot be delivered during graph capture; fetch it beforehand");
+    }
+    pipeline.hand_over(transfer, bytes, consumer);
+    return reinterpret_cast<uintptr_t>(consumer.handle);
+  } catch (const device::Error& error) {
+    throw std::runtime_error(std::string("prefetch: ") + error.what());
   }
 }
 
@@ -48,15 +63,7 @@ void bind_prefetch(py::module_& module) {
            [](Pipeline& self, const Transfer& transfer) {
              wait_for(self, transfer, Transfer::Stage::kSourcesRead);
            })
-      .def("hand_over",
-           [](Pipeline& self, const Transfer& transfer, size_t bytes) {
-             wait_for(self, transfer, Transfer::Stage::kIssued);
-             try {
-               return reinterpret_cast<uintptr_t>(self.hand_over(transfer, bytes).handle);
-             } catch (const device::Error& error) {
-               throw std::runtime_error(std::string("prefetch: ") + error.what());
-             }
-           })
+      .def("hand_over", &hand_over)
       .def("unreached_bytes", &Pipeline::unreached_bytes)
       .def("take_totals",
            [](Pipeline& self) {

@@ -49,13 +49,6 @@ py::object fresh_copy(py::handle self) {
   return copy;
 }
 
-// Each thread and each asyncio task runs in a contextvars context of its own.
-const void* current_task() {
-  const PyThreadState* thread = PyThreadState_Get();
-  if (thread->context == nullptr) Py_XDECREF(PyContext_CopyCurrent());  // creates it
-  return thread->context;
-}
-
 py::object enter(py::handle self) {
   SpanState& state = state_of(self);
   if (state.phase == Phase::kOpen) {
@@ -67,7 +60,7 @@ py::object enter(py::handle self) {
   state.span.task = current_task();
   state.registry->enter(state.span, state.text);
   state.phase = Phase::kOpen;
-  if (PyDict_GetItem(profiler_globals, profiler_flag) == Py_True && state.span.timer != nullptr) {
+  if (is_profiling() && state.span.timer != nullptr) {
     state.annotation = hook("annotate")(state.span.timer->name());
   }
   tell_notes(*state.registry);
@@ -166,8 +159,8 @@ PyObject* span_discard(PyObject* self, PyObject*) {
 
 PyObject* span_call(PyObject* self, PyObject* arguments, PyObject* keywords) {
   return guarded([&] {
-    const py::object decorate = py::module_::import("functools")
-                                    .attr("partial")(hook("decorate"), py::handle(self));
+    const py::object decorate =
+        py::module_::import("functools").attr("partial")(hook("decorate"), py::handle(self));
     PyObject* result = PyObject_Call(decorate.ptr(), arguments, keywords);
     if (result == nullptr) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
@@ -226,6 +219,14 @@ stream. With `pause=True` the time is left out of step times and rates.)";
 
 }  // namespace
 
+bool is_profiling() { return PyDict_GetItem(profiler_globals, profiler_flag) == Py_True; }
+
+const void* current_task() {
+  const PyThreadState* thread = PyThreadState_Get();
+  if (thread->context == nullptr) Py_XDECREF(PyContext_CopyCurrent());  // creates it
+  return thread->context;
+}
+
 void bind_span(py::module_& module) {
   static auto methods = std::to_array<PyMethodDef>({
       {"__enter__", span_enter, METH_NOARGS, nullptr},
@@ -260,7 +261,8 @@ void bind_span(py::module_& module) {
     throw py::error_already_set();
   }
   module.attr("Span") = py::handle(reinterpret_cast<PyObject*>(span_type));
-  profiler_globals = PyModule_GetDict(py::module_::import("torch.autograd.profiler").release().ptr());
+  profiler_globals =
+      PyModule_GetDict(py::module_::import("torch.autograd.profiler").release().ptr());
   profiler_flag = PyUnicode_InternFromString("_is_profiler_enabled");
 }
 

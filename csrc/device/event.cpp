@@ -34,8 +34,9 @@ void* borrow(int device, Timing timing) {
   if (pool.idle.capacity() <= pool.created) pool.idle.reserve(2 * pool.created + 16);
   const QueryScope scope(device);
   cudaEvent_t handle = nullptr;
-  check(cuda.event_create(&handle, timing == Timing::kOn ? cudaEventDefault : cudaEventDisableTiming),
-        "cudaEventCreateWithFlags");
+  check(
+      cuda.event_create(&handle, timing == Timing::kOn ? cudaEventDefault : cudaEventDisableTiming),
+      "cudaEventCreateWithFlags");
   ++pool.created;
   return handle;
 }

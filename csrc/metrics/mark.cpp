@@ -8,8 +8,8 @@ void Mark::record_event(const Placement& placement) {
   const int index = placement.device >= 0 ? placement.device : device::device_in_use().value_or(-1);
   if (!device::has_context(index)) return;
   const device::DeviceScope scope(index);
-  stream = placement.stream ? device::Stream{index, *placement.stream}
-                            : device::current_stream(index);
+  stream =
+      placement.stream ? device::Stream{index, *placement.stream} : device::current_stream(index);
   captured = device::is_capturing(stream);
   if (captured) return;
   anchor = device::Anchor::current(index, host);

@@ -5,7 +5,8 @@
 namespace torchpace::metrics {
 
 Timer& Names::add_child(Timer& outer, std::string_view name) {
-  std::string joined = &outer == &root_ ? std::string(name) : outer.name() + "/" + std::string(name);
+  std::string joined =
+      &outer == &root_ ? std::string(name) : outer.name() + "/" + std::string(name);
   const bool overflows = outer.depth >= kMaxDepth || outer.name() == kOverflow ||
                          (timers.size() >= kMaxNames && !timers.contains(joined));
   if (overflows) {

@@ -150,7 +150,8 @@ bool Registry::settle(PendingSpan& span, Window* window) {
     if (device::is_running()) {  // a forked child gives its parent's spans no device time
       span.outcome->ms = span.end.ms_since(span.begin);
       if (!span.outcome->ms) return false;
-      if (span.timer != nullptr) add_duration(span.timer->device, *span.outcome->ms, span.step, window);
+      if (span.timer != nullptr)
+        add_duration(span.timer->device, *span.outcome->ms, span.step, window);
     }
   } catch (const device::Error& error) {
     span.outcome->error = error.what();

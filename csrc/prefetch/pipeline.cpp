@@ -23,10 +23,13 @@ device::Stream side_stream(int device) {
 }
 
 Pipeline::Pipeline(int device, size_t max_pinned_bytes)
-    : stream_(side_stream(device)), stager_(stream_, max_pinned_bytes), thread_([this] { run(); }) {}
+    : stream_(side_stream(device)),
+      stager_(stream_, max_pinned_bytes),
+      thread_([this] { run(); }) {}
 
 std::shared_ptr<Transfer> Pipeline::submit(std::vector<Copy> copies) {
-  auto transfer = std::make_shared<Transfer>(Transfer{std::move(copies)});
+  auto transfer = std::make_shared<Transfer>();
+  transfer->copies = std::move(copies);
   {
     const std::scoped_lock lock(mutex_);
     if (closing_) throw std::runtime_error("the pipeline is closed");
@@ -38,17 +41,12 @@ std::shared_ptr<Transfer> Pipeline::submit(std::vector<Copy> copies) {
 
 bool Pipeline::wait(const Transfer& transfer, Stage stage, std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  const auto reached = [&] { return transfer.stage >= stage; };
-  return timeout == 0ms ? reached() : progress_.wait_for(lock, timeout, reached);
+  return progress_.wait_for(lock, timeout, [&] { return transfer.stage >= stage; });
 }
 
-device::Stream Pipeline::hand_over(const Transfer& transfer, size_t bytes) {
+void Pipeline::hand_over(const Transfer& transfer, size_t bytes, device::Stream consumer) {
   if (!transfer.error.empty()) throw device::Error(transfer.error);
   const device::DeviceScope scope(stream_.device);
-  const device::Stream consumer = device::current_stream(stream_.device);
-  if (device::is_capturing(consumer)) {
-    throw device::Error("a batch cannot be delivered during graph capture; fetch it beforehand");
-  }
   transfer.copied.precede(consumer);
   const std::scoped_lock lock(mutex_);
   unmarked_bytes_ += bytes;
@@ -56,7 +54,6 @@ device::Stream Pipeline::hand_over(const Transfer& transfer, size_t bytes) {
     milestones_.push_back({device::Event(consumer, device::Timing::kOff), unmarked_bytes_});
     marked_bytes_ += std::exchange(unmarked_bytes_, 0);
   }
-  return consumer;
 }
 
 size_t Pipeline::unreached_bytes() {

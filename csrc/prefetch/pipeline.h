@@ -25,9 +25,11 @@ class Pipeline {
   std::shared_ptr<Transfer> submit(std::vector<Copy> copies);
   bool wait(const Transfer& transfer, Transfer::Stage stage, std::chrono::milliseconds timeout);
 
-  // Makes the caller's current stream wait for an issued transfer, and returns that stream.
-  // Throws the transfer's error, if it has one.
-  device::Stream hand_over(const Transfer& transfer, size_t bytes);
+  int device() const { return stream_.device; }
+
+  // Makes `consumer`, which must not be capturing, wait for an issued transfer. Throws the
+  // transfer's error, if it has one.
+  void hand_over(const Transfer& transfer, size_t bytes, device::Stream consumer);
 
   // Note [Run-ahead]
   // A batch's memory returns to the allocator only once the GPU has used it, so a host that runs

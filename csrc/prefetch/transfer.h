@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -18,7 +19,7 @@ struct Copy {
   std::shared_ptr<void> target_owner;
 };
 
-// One batch on its way. The pipeline's thread writes it; others read it under the pipeline's lock.
+// One batch on its way. The pipeline's thread writes it; others read what its stage has published.
 struct Transfer {
   enum class Stage : uint8_t {
     kQueued,
@@ -27,7 +28,7 @@ struct Transfer {
   };
 
   std::vector<Copy> copies;
-  Stage stage = Stage::kQueued;
+  std::atomic<Stage> stage = Stage::kQueued;
   device::Event copied;
   std::string error;
 };

@@ -78,8 +78,12 @@ class _Checks:
                 registry.meter("loss").update(value)
             registry.step(samples=1)
         ran_ahead = not blocker.ready()
-        yield Result("40 steps behind a busy GPU", "ran ahead" if ran_ahead else "waited",
-                     "ran ahead", ran_ahead)
+        yield Result(
+            "40 steps behind a busy GPU",
+            "ran ahead" if ran_ahead else "waited",
+            "ran ahead",
+            ran_ahead,
+        )
         total, expected = registry.meter("loss").sum, values.cpu().sum().item()
         yield Result("a meter's sum", f"{total:g}", f"{expected:g}", total == expected)
 
@@ -115,7 +119,9 @@ class _Checks:
             copy.copy_(batch, non_blocking=True)
         torch.cuda.synchronize()
         intact = sum(map(torch.equal, sources, copies))
-        yield Result("prefetched batches", f"{intact} intact", f"{len(sizes)}", intact == len(sizes))
+        yield Result(
+            "prefetched batches", f"{intact} intact", f"{len(sizes)}", intact == len(sizes)
+        )
 
 
 def selfcheck(device: int) -> int:

@@ -47,7 +47,9 @@ def _local_path(operation: str, path: Any, is_folder: bool) -> Path:
     existing = next(part for part in (full, *full.parents) if part.exists())
     if existing.is_dir() != (is_folder or existing != full):
         found = "a folder" if existing.is_dir() else "a file"
-        raise ValueError(f"{operation}: cannot write to {full}: {existing} is {found}; pick another")
+        raise ValueError(
+            f"{operation}: cannot write to {full}: {existing} is {found}; pick another"
+        )
     return full
 
 

@@ -100,8 +100,8 @@ SIM_API cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cud
   }
   const bool on_device = !pageable && source->device >= 0 && target->device >= 0;
   const auto bytes = static_cast<double>(size);
-  sim::Work work{kCopyLatency + static_cast<sim::Ns>(1e9 * bytes /
-                                                     (on_device ? 1e12 : m.bytes_per_second))};
+  sim::Work work{kCopyLatency +
+                 static_cast<sim::Ns>(1e9 * bytes / (on_device ? 1e12 : m.bytes_per_second))};
   if (bytes <= m.move_limit) work.move_bytes = [=] { std::memmove(to, from, size); };
   if (!on_device) m.copied_bytes += static_cast<int64_t>(size);
   if (auto error = call.enqueue(stream, std::move(work))) return error;

@@ -17,8 +17,8 @@
 #define SIM_API extern "C" __attribute__((visibility("default")))
 
 // Opens an entry point: takes the lock, counts the call and applies injected failures.
-#define SIM_ENTER(needs)                                            \
-  static sim::Function& function = sim::function_named(__func__);   \
+#define SIM_ENTER(needs)                                             \
+  static sim::Function& function = sim::function_named(__func__);    \
   sim::Call call(function, sim::needs, __builtin_return_address(0)); \
   if (call.error != cudaSuccess) return call.error
 
@@ -89,8 +89,10 @@ struct Machine {
   std::map<unsigned long long, Capture*> captures;
   std::map<const char*, Allocation> memory;
   std::map<std::string, Function> functions;
-  std::map<std::string, double> settings{{"bytes_per_second", 12e9}, {"kernel_ns", 2000},
-                                         {"drift_ppm", 0},           {"move_limit", 1e18},
+  std::map<std::string, double> settings{{"bytes_per_second", 12e9},
+                                         {"kernel_ns", 2000},
+                                         {"drift_ppm", 0},
+                                         {"move_limit", 1e18},
                                          {"queue_limit", kLaunchQueue}};
   double& bytes_per_second = settings["bytes_per_second"];
   double& kernel_ns = settings["kernel_ns"];

@@ -1,9 +1,9 @@
 """One pass over a loader: the iterator that training holds, and the thread that reads ahead."""
 
 import atexit
+import contextlib
 import copy
 import os
-import queue
 import threading
 import time
 import weakref
@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from .._core import native
+from .gil import short_switch_interval
 from .movers import Mover, Staged, mover_for
 from .options import Options
+from .workers import quick_transport
 
 _JOIN_TIMEOUT_S = 2.0  # a loader that is stuck must not hang `break` or exit
 
@@ -26,8 +28,7 @@ _readers: "weakref.WeakSet[_Reader]" = weakref.WeakSet()
 class Position:
     """How far training has got, as opposed to the reader. It outlives its epoch."""
 
-    has_state: bool = False
-    state: Any = None
+    state: tuple[Any] | None = None
     thread: threading.Thread | None = None
 
     def wait_for_thread(self, timeout_s: float | None = None) -> None:
@@ -39,35 +40,43 @@ class Position:
 class _Item:
     staged: Staged | None = None
     error: BaseException | None = None  # StopIteration at the end
-    state: Any = None
-    fetch_ms: float = 0.0
+    state: tuple[Any] | None = None
 
 
 class _Reader:
     """Shared with the thread. It never refers to the Epoch, so that dropping that stops it."""
 
     def __init__(
-        self, source: Iterator[Any], stateful: Any, mover: Mover, position: Position
+        self,
+        source: Iterator[Any],
+        stateful: Any,
+        mover: Mover,
+        options: Options,
+        position: Position,
     ) -> None:
         self.mover = mover
-        self.ready: queue.SimpleQueue[_Item] = queue.SimpleQueue()
-        self.credits: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.registry = options.target_registry()
+        self.shelf = native.Shelf(self.registry._core, mover.pipeline)
         self.is_closed = False
+        self.is_starving = False
         self._source = source
         self._stateful = stateful
+        self._options = options
         self._position = position
+        self._latest: native.Transfer | None = None
         self._pid = os.getpid()
         _readers.add(self)
 
     def fetch(self) -> _Item:
         item = _Item()
-        start = time.perf_counter()
         try:
-            try:
-                batch = next(self._source)
-            finally:
-                item.fetch_ms = (time.perf_counter() - start) * 1e3
+            self.mover.wait_until_read(self._latest)
+            start = time.perf_counter()
+            batch = next(self._source)
+            self.registry._loader.fetch_ms += (time.perf_counter() - start) * 1e3
+            self.registry._loader.batches += 1
             item.staged = self.mover.stage(batch)
+            self._latest = item.staged.transfer
         except Exception as error:
             item.error = error
         if self._stateful is not None and (item.staged or isinstance(item.error, StopIteration)):
@@ -77,52 +86,44 @@ class _Reader:
         finally:
             del item  # an error's traceback holds this frame
 
-    def start(self, depth: int, first: Staged) -> None:
-        self.credits = queue.SimpleQueue()
-        for _ in range(depth):
-            self.credits.put(True)
+    def start(self) -> None:
         self._position.thread = threading.Thread(
-            target=self._run,
-            args=([first], torch.is_grad_enabled()),
-            name="torchpace-fetch",
-            daemon=True,
+            target=self._run, args=(torch.is_grad_enabled(),), name="torchpace-fetch", daemon=True
         )
         self._position.thread.start()
 
-    def _run(self, latest: list[Staged], grad_enabled: bool) -> None:
+    def _run(self, grad_enabled: bool) -> None:
         """Ends after the first error. If training goes on, it starts another thread."""
         try:
             torch.set_grad_enabled(grad_enabled)
             self.mover.adopt_thread()
-            while True:
-                self.mover.wait_until_read(latest.pop())
-                if not self.credits.get() or self.is_closed:
-                    return
+            while self.shelf.wait_for_room(self._options.depth):
                 while self.mover.is_far_ahead() and not self.is_closed:
                     time.sleep(0.001)
-                self._put(self.fetch(), latest)
-                if not latest:
-                    return
+                with short_switch_interval() if self.is_starving else contextlib.nullcontext():
+                    if not self._put(self.fetch()):
+                        return
         except BaseException as error:
-            self._put(_Item(error=error), latest)
+            self._put(_Item(error=error))
 
-    def _put(self, item: _Item, latest: list[Staged]) -> None:
-        if not self.is_closed:
-            self.ready.put(item)
-            if item.staged is not None:
-                latest.append(item.staged)
+    def _put(self, item: _Item) -> bool:
+        staged = item.staged
+        if self.is_closed:
+            return False
+        if staged and not item.state and not self._options.transform and self.mover.is_early:
+            self.shelf.put_ready(item, staged.batch, staged.transfer, staged.bytes, staged.stream)
+        else:
+            self.shelf.put(item)
+        return staged is not None
 
     def close(self) -> None:
         if self.is_closed or os.getpid() != self._pid:
             return
         self.is_closed = True
-        self.credits.put(False)
+        self.shelf.close()
         self._position.wait_for_thread(_JOIN_TIMEOUT_S)
         self.mover.close()
         self._source = iter(())
-        while not self.ready.empty():
-            self.ready.get()
-        self.ready.put(_Item(error=StopIteration()))  # for a thread that waits in next()
 
 
 @atexit.register
@@ -131,32 +132,31 @@ def _close_all() -> None:
         reader.close()
 
 
-class Epoch:
+class Epoch(native.Feed):
+    """Its native `__next__` delivers a ready batch, and leaves all else to `_next_slowly`."""
+
     def __init__(
         self, loader: Any, options: Options, position: Position, is_stateful: bool, rewind: bool
     ) -> None:
         self._options = options
-        self._registry = options.target_registry()
         self._position = position
         self._loader = loader
         self._is_reading_ahead = False
-        self._latest: Staged | None = None  # fetched on this thread, and perhaps still being read
-        self._held: _Item | None = None  # taken but not delivered, should Ctrl-C come between
+        self._waits = 0
         mover = mover_for(options, loader)
         # The loader draws its seeds here and in its first fetch, so both run on this thread.
-        with mover.on_this_thread():
+        with mover.on_this_thread(), quick_transport(loader):
             source = iter(loader) if rewind else loader
-        self._reader = _Reader(source, loader if is_stateful else None, mover, position)
+        self._reader = _Reader(source, loader if is_stateful else None, mover, options, position)
+        super().__init__(self._reader.shelf)
         self.close = weakref.finalize(self, self._reader.close)
-        self._timer = native.timer_in(self._registry._core, "data", device=mover.timed_device)
-        self._registry._core.begin_loop()
+        core = self._reader.registry._core
+        self._timer = native.timer_in(core, "data", device=mover.timed_device)
+        core.begin_loop()
 
     @property
     def is_open(self) -> bool:
         return not self._reader.is_closed
-
-    def __iter__(self) -> "Epoch":
-        return self
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -164,53 +164,40 @@ class Epoch:
     def __bool__(self) -> bool:
         return True
 
-    def __next__(self) -> Any:
+    def _next_slowly(self) -> Any:
         reader = self._reader
-        if reader.is_closed:
-            raise StopIteration
-        totals = self._registry._loader
         with self._timer as span:
-            was_ready = True
-            if self._held is None:
-                was_ready = not reader.ready.empty()
-                self._held = reader.ready.get() if self._is_reading_ahead else self._fetch_here()
-            staged = self._held.staged
-            if staged is None:
+            was_empty = reader.shelf.is_empty()
+            item = self._take()
+            self._position.state = item.state or self._position.state
+            if item.staged is None:
                 span._discard()
-                raise self._take_error()
-            batch = reader.mover.deliver(staged)
-        item, self._held = self._held, None
-        if item.state is not None:
-            self._position.has_state, (self._position.state,) = True, item.state
-        totals.batches += 1
-        totals.empty += not was_ready
-        totals.fetch_ms += item.fetch_ms
-        reader.credits.put(True) if self._is_reading_ahead else self._read_ahead(staged)
+                raise self._error_of(item)
+            try:
+                batch = reader.mover.deliver(item.staged)
+            except KeyboardInterrupt:
+                reader.shelf.put_back(item)
+                raise
+        reader.registry._loader.empty += was_empty
+        self._waits += was_empty
+        reader.is_starving = self._waits > 2  # the first batches are never ready
+        if not self._is_reading_ahead and not self._options.deterministic:
+            self._is_reading_ahead = True
+            reader.start()
         transform = self._options.transform
         return batch if transform is None else transform(batch)
 
-    def _fetch_here(self) -> _Item:
-        mover = self._reader.mover
-        if self._latest is not None:
-            mover.wait_until_read(self._latest)
-        with mover.on_this_thread():
-            return self._reader.fetch()
+    def _take(self) -> _Item:
+        reader = self._reader
+        if self._is_reading_ahead or reader.is_closed or not reader.shelf.is_empty():
+            return reader.shelf.take() or _Item(error=StopIteration())
+        with reader.mover.on_this_thread():
+            return reader.fetch()
 
-    def _read_ahead(self, first: Staged) -> None:
-        if self._options.deterministic:
-            self._latest = first
-        else:
-            self._is_reading_ahead = True
-            self._reader.start(self._options.depth, first)
-
-    def _take_error(self) -> BaseException:
-        item, self._held = self._held, None
-        assert item is not None and item.error is not None
+    def _error_of(self, item: _Item) -> BaseException:
+        error, item.error = item.error, None
         self._is_reading_ahead = False
-        if item.state is not None:
-            self._position.has_state, (self._position.state,) = True, item.state
-        if isinstance(item.error, StopIteration):
+        if error is None or isinstance(error, StopIteration):
             self.close()
             return StopIteration()
-        error, item.error = item.error, None
         return error

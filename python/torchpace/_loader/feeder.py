@@ -104,7 +104,7 @@ class Prefetcher(Feeder):
         self._current = None
 
     def state_dict(self) -> Any:
-        return self._position.state if self._position.has_state else self.loader.state_dict()
+        return self._position.state[0] if self._position.state else self.loader.state_dict()
 
     def load_state_dict(self, state: Any) -> Any:
         self._stop_reading()

@@ -42,12 +42,14 @@ class Mover:
     """For the CPU, and for devices whose streams we do not manage: they are copied to at use."""
 
     timed_device: int | None = None
+    pipeline: native.Pipeline | None = None
 
     def __init__(self, device: torch.device, options: Options, reuses_buffers: bool) -> None:
         self._device = device
         self._options = options
         self._reuses_buffers = reuses_buffers
         self._unseen = set(options.keep_on_cpu)
+        self.is_early = device.type == "cpu"  # whether a staged batch is on its device already
 
     def on_this_thread(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -55,7 +57,7 @@ class Mover:
     def adopt_thread(self) -> None:
         """Prepares a new thread for fetching."""
 
-    def wait_until_read(self, staged: Staged) -> None:
+    def wait_until_read(self, transfer: native.Transfer | None) -> None:
         """Returns once the loader may overwrite the batch's tensors."""
 
     def is_far_ahead(self) -> bool:
@@ -115,7 +117,8 @@ class CudaMover(Mover):
         super().__init__(device, options, reuses_buffers)
         self.timed_device = device.index
         torch.empty(1, device=device)  # native code creates no context
-        self._pipeline = native.Pipeline(device.index, options.max_pinned_bytes)
+        self.is_early = True
+        self.pipeline = self._pipeline = native.Pipeline(device.index, options.max_pinned_bytes)
         self._side = torch.cuda.ExternalStream(native.side_stream(device.index), device)
         self._consumer = torch.cuda.current_stream(device)
         self._largest = 0
@@ -134,9 +137,9 @@ class CudaMover(Mover):
         native.relax_this_thread(self._device.index)
         torch.cuda.set_stream(self._side)
 
-    def wait_until_read(self, staged: Staged) -> None:
-        if self._reuses_buffers and staged.transfer is not None:
-            self._pipeline.wait_until_read(staged.transfer)
+    def wait_until_read(self, transfer: native.Transfer | None) -> None:
+        if self._reuses_buffers and transfer is not None:
+            self._pipeline.wait_until_read(transfer)
 
     def is_far_ahead(self) -> bool:
         return self._pipeline.unreached_bytes() > max(_MAX_UNREACHED_BYTES, 4 * self._largest)
@@ -211,8 +214,7 @@ class CudaMover(Mover):
             self._consumer = torch.cuda.current_stream(self._device)
             for tensor in staged.on_device:
                 tensor.record_stream(self._consumer)
-        batch, staged.batch, staged.on_device = staged.batch, None, []
-        return batch
+        return staged.batch
 
 
 def mover_for(options: Options, loader: Any) -> Mover:
