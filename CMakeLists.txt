@@ -15,6 +15,7 @@ set(CMAKE_SKIP_RPATH ON)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
 
 # add_extension(NAME FOLDERS ... BINDINGS ...): a module from whole folders and binding files.
 function(add_extension name)
@@ -37,8 +38,14 @@ function(add_extension name)
 endfunction()
 
 add_extension(_native FOLDERS device metrics prefetch ops
-              BINDINGS module metrics span meter prefetch feed)
+              BINDINGS module metrics history span meter prefetch feed tracer)
 target_include_directories(_native SYSTEM PRIVATE ${TORCH_DIR}/include ${CUDA_INCLUDE_DIRS})
 target_compile_definitions(_native PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # No rpath: `import torch` has loaded this library by the time the module is.
 target_link_libraries(_native PRIVATE ${TORCH_DIR}/lib/libtorch_cpu.so)
+
+add_extension(_trace FOLDERS trace BINDINGS trace)
+target_link_libraries(_trace PRIVATE ZLIB::ZLIB)
+
+add_extension(_shards FOLDERS shards BINDINGS shards)
+target_link_libraries(_shards PRIVATE ZLIB::ZLIB)

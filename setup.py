@@ -56,6 +56,8 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension(f"torchpace.{name}", sources=[]) for name in ["_native"]],
+    ext_modules=[
+        Extension(f"torchpace.{name}", sources=[]) for name in ["_native", "_trace", "_shards"]
+    ],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -62,13 +62,13 @@ def python_environment(**variables):
     return {**os.environ, "PYTHONPATH": path, **variables}
 
 
-def python(*args, env=None, code=0, cwd=None):
+def python(*args, env=None, code=0, cwd=None, timeout=300):
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         env=python_environment(**(env or {})),
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         cwd=cwd,
     )
     assert done.returncode == code, done.stdout + done.stderr

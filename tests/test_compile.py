@@ -53,6 +53,7 @@ def test_one_graph_no_recompile_and_the_report_says_what_was_skipped(function, k
     assert "torch.compile" in str(report)
 
 
+@pytest.mark.slow
 def test_it_works_whichever_is_imported_first_and_warns_of_a_lost_value():
     source = """
         def f(x):

@@ -54,3 +54,17 @@ def test_selfcheck_fails_where_the_gpus_clock_is_wrong():
 
 def test_selfcheck_without_a_gpu_says_so():
     assert "no CUDA GPU" in python("-m", "torchpace", "selfcheck", env=ON_THE_CPU, code=2).stderr
+
+
+@pytest.mark.slow
+def test_the_storage_example_gets_the_advice_and_gains_by_it(tmp_path):
+    slowly = TESTS.parent / "benchmarks" / "slow_storage.py"
+    done = python(slowly, tmp_path, EXAMPLES / "storage_bound.py", tmp_path, env=ON_THE_CPU)
+    assert re.findall(r"Bottleneck: (\w+)", done.stdout) == ["input", "compute"]
+    assert "shards.pack()" in done.stdout and "Fastest: report 1" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_workers_sweep_runs():
+    done = python(EXAMPLES / "sweep_workers.py", env=ON_THE_CPU)
+    assert "Fastest: num_workers=2" in done.stdout and "%, in data" in done.stdout

@@ -176,6 +176,45 @@ def test_persistent_workers_start_over_after_a_break(device):
     assert values(loader) == [[i] for i in range(20)]
 
 
+def test_refilled_arrays_and_objects_are_safe_too(device):
+    class Holder:
+        def __init__(self, x):
+            self.x = x
+
+        def to(self, device, non_blocking=False):
+            return Holder(self.x.to(device, non_blocking=non_blocking))
+
+    def refill():
+        buffer = torch.empty(9, pin_memory=device == "cuda")
+        for i in range(8):
+            yield Holder(buffer.fill_(i)), buffer.numpy()
+
+    batches = list(tp.prefetch(refill(), device))
+    assert [(a.x[0].item(), b[0]) for a, b in batches] == [(i, i) for i in range(8)]
+
+
+def test_a_loader_that_starts_two_iterators_gets_both_right():
+    class Paired(DataLoader):
+        def __iter__(self):
+            return zip(
+                super().__iter__(), itertools.islice(super().__iter__(), 1, None), strict=False
+            )
+
+    pairs = tp.prefetch(Paired(range(9), num_workers=1), "cpu")
+    assert [(a.item(), b.item()) for a, b in pairs] == [(i, i + 1) for i in range(8)]
+
+
+def test_exit_is_clean_while_the_loader_is_inside_torch():
+    done = script("""
+        def busy():
+            yield 1
+            while True:
+                torch.rand(300, 300).sort()
+        result(next(iterator := iter(tp.prefetch(busy(), "cpu"))))
+    """)
+    assert (done.result, done.stderr) == (1, "")
+
+
 def test_loading_overlaps_with_the_step_and_stays_depth_ahead(device):
     fetched = []
     loader = tp.prefetch((fetched.append(i) or torch.tensor(i) for i in range(99)), device, depth=3)

@@ -1,5 +1,6 @@
 """What prefetching holds, and what it leaves alone."""
 
+import gc
 import os
 import threading
 import time
@@ -68,6 +69,40 @@ def test_a_thousand_epochs_leak_nothing(device):
                 list(tp.prefetch(failing(), device))
     assert eventually(lambda: not our_threads())
     assert all(a <= b + (b > 1e4) * 4 * 65536 for a, b in zip(resources(), before, strict=True))
+
+
+@pytest.mark.gpu
+def test_a_break_does_not_wait_for_the_gpu():
+    with tp.gpu_timer("backlog") as backlog:
+        gpu_work(1000)
+    for _ in tp.prefetch([torch.ones(1000)] * 9):
+        break
+    assert not backlog.ready() and not our_threads()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers_survive_inherited_garbage_that_holds_a_batch():
+    gc.disable()
+    try:
+        cycle = [next(iter(tp.prefetch([torch.ones(9)])))]
+        cycle.append(cycle)
+        del cycle
+        loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: gc.collect())
+        assert len(list(loader)) == 1
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_a_batch_asked_for_during_capture_is_refused_and_kept():
+    iterator = tp.prefetch(torch.tensor(i) for i in range(3))
+    first = next(iterator)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        first.clone()
+        with pytest.raises(RuntimeError, match="fetch it beforehand"):
+            next(iterator)
+    assert [batch.item() for batch in iterator] == [1, 2]
 
 
 @pytest.mark.simulator

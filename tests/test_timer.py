@@ -174,6 +174,7 @@ def test_mistakes_get_errors_that_name_the_fix(call, error, message):
         call()
 
 
+@pytest.mark.slow
 def test_ten_million_spans_leave_memory_flat():
     def spans(count):
         for _ in range(count):

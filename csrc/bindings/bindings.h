@@ -19,6 +19,11 @@ void bind_span(py::module_& module);
 void bind_meter(py::module_& module);
 void bind_prefetch(py::module_& module);
 void bind_feed(py::module_& module);
+void bind_tracer(py::module_& module);
+
+// When the host got to a mark, and when its stream did, if it has: in perf_counter milliseconds.
+using MomentMs = std::pair<double, std::optional<double>>;
+MomentMs moment_of(const metrics::Mark& mark);
 
 // Whether torch.profiler is running.
 bool is_profiling();
@@ -29,6 +34,8 @@ struct RegistryHandle {
   std::shared_ptr<metrics::Registry> core;
   py::dict meters;  // the Python object of each meter, by name
 };
+
+void bind_history(py::class_<RegistryHandle>& registry);
 
 // The registry behind the module-level functions.
 RegistryHandle& default_registry();

@@ -64,6 +64,7 @@ void bind_mark(py::module_& module) {
         return mark;
       }))
       .def_readonly("captured", &Mark::captured)
+      .def("moment", &moment_of)
       .def("ms_since", [](const Mark& mark, const Mark& start, bool wait) {
         std::optional<double> ms;
         wait_until([&] { return (ms = mark.ms_since(start)).has_value() || !wait; });
@@ -81,7 +82,7 @@ bool step(RegistryHandle& handle, std::optional<int64_t> index, const py::dict& 
       counts.emplace_back(name, *std::move(amount));
     }
   }
-  registry.step(index, std::move(counts));
+  registry.step(index, std::move(counts), current_task());
   tell_notes(registry);
   return registry.windows.has_finished();
 }
@@ -190,6 +191,7 @@ void bind_metrics(py::module_& module) {
       .def_property_readonly("enabled", [](RegistryHandle& self) { return self.core->enabled; })
       .def_property_readonly("warmup_left",
                              [](RegistryHandle& self) { return self.core->warmup_left(); })
+      .def_property_readonly("steps", [](RegistryHandle& self) { return self.core->steps; })
       .def("step", &step)
       .def("begin_loop", [](RegistryHandle& self) { self.core->begin_loop(); })
       .def("settle", &settle)
@@ -209,6 +211,7 @@ void bind_metrics(py::module_& module) {
            })
       .def("take_windows", &take_windows);
   bind_restore(registry);
+  bind_history(registry);
   module.attr("default_registry") =
       py::cast(&default_registry(), py::return_value_policy::reference);
   module.attr("MAX_NAMES") = metrics::Names::kMaxNames;

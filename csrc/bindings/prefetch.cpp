@@ -23,7 +23,9 @@ struct ClosePipeline {
 
 void wait_for(Pipeline& pipeline, const Transfer& transfer, Transfer::Stage stage) {
   while (transfer.stage < stage) {
-    without_gil([&] { pipeline.wait(transfer, stage, 50ms); });
+    bool is_open = true;
+    without_gil([&] { is_open = pipeline.wait(transfer, stage, 50ms); });
+    if (!is_open) throw prefetch::Cancelled();
     check_signals();
   }
 }
@@ -68,7 +70,8 @@ void bind_prefetch(py::module_& module) {
       .def("take_totals",
            [](Pipeline& self) {
              const prefetch::Totals totals = self.take_totals();
-             return py::make_tuple(totals.staging_ms, totals.copy_ms, totals.bytes);
+             return py::make_tuple(totals.staging_ms, totals.copy_ms, totals.bytes,
+                                   totals.timed_bytes);
            })
       .def("close", &close);
 }

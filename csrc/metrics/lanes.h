@@ -26,6 +26,7 @@ struct PendingSpan {
   Timer* timer = nullptr;  // null: not to be counted
   int64_t step = 0;
   std::shared_ptr<Outcome> outcome;
+  const void* task = nullptr;
 };
 
 struct PendingValue {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/timeline.h"
+#include "metrics/history.h"
 
 namespace torchpace::metrics {
 
@@ -29,6 +30,10 @@ struct Mark {
 
   // When the stream got here, on the host's clock. Empty until then.
   std::optional<Ns> reached() const;
+  // Without a device time where it has no event, or that is not known yet.
+  Moment moment() const {
+    return {host, event ? reached().value_or(Moment::kNever) : Moment::kNever};
+  }
   // Milliseconds from `start` to here, as the streams got to them. Empty until both have.
   std::optional<double> ms_since(const Mark& start) const;
 

@@ -30,15 +30,19 @@ void Registry::push_boundary(Action action) {
   clock.collect(kCollectBudget, windows, notes);
 }
 
+Timer* Registry::innermost(const void* task) const {
+  const auto found = std::find_if(open_.rbegin(), open_.rend(),
+                                  [&](const Span* span) { return span->task == task; });
+  return found != open_.rend() ? (*found)->timer : nullptr;
+}
+
 void Registry::enter(Span& span, std::string_view name) {
   span.outcome = nullptr;
   if (!enabled) {
     span.begin.host = now();
     return;
   }
-  const auto outer = std::find_if(open_.rbegin(), open_.rend(),
-                                  [&](const Span* other) { return other->task == span.task; });
-  span.timer = &names.timer(outer != open_.rend() ? (*outer)->timer : nullptr, name);
+  span.timer = &names.timer(innermost(span.task), name);
   open_.push_back(&span);
   if (!std::exchange(clock_started_, true)) push_boundary(Action::kStart);
   if (span.pauses && pauses_++ == 0) push_boundary(Action::kPause);
@@ -69,11 +73,15 @@ void Registry::exit(Span& span) {
     notes.add(Note::kSpanCaptured, span.timer->name());
   } else if (timer != nullptr) {
     add_duration(timer->host, span.host_ms, step, windows.current().get());
+    if (!end.event && step != StepShare::kNoStep) {
+      recent_spans.add({step, timer, span.task, {}, {span.begin.host}, {end.host}});
+    }
   }
   if (end.event) {
     span.outcome = std::make_shared<Outcome>();
     const device::Stream stream = end.stream;
-    queue(stream, {PendingSpan{std::move(span.begin), std::move(end), timer, step, span.outcome}});
+    queue(stream, {PendingSpan{std::move(span.begin), std::move(end), timer, step, span.outcome,
+                               span.task}});
   }
   abandon(span);
 }
@@ -107,13 +115,12 @@ void Registry::queue(device::Stream stream, Pending pending) {
   if (lanes_.pushed() % kCollectEvery == 0) collect(kCollectBudget);
 }
 
-void Registry::step(std::optional<int64_t> given_index, Counts counts) {
+void Registry::step(std::optional<int64_t> given_index, Counts counts, const void* task) {
   if (pauses_ > 0) return;
   ++steps;
   index = given_index.value_or(index + 1);
   if (!enabled) return;
-  ++serial_;
-  StepClock::Boundary boundary{Action::kUnmeasuredStep};
+  StepClock::Boundary boundary{.action = Action::kUnmeasuredStep, .step = serial_++, .task = task};
   if (warmup_left_ > 0) {
     --warmup_left_;
   } else if (clock_started_) {
@@ -145,13 +152,26 @@ void Registry::begin_loop() {
   push_boundary(Action::kStart);
 }
 
+void Registry::add_device_time(const PendingSpan& span, Window* window) {
+  const double ms = *span.outcome->ms;
+  add_duration(span.timer->device, ms, span.step, window);
+  if (span.step == StepShare::kNoStep || !loop_begun_) return;
+  const Moment end = span.end.moment();
+  if (end.device == Moment::kNever) return;
+  recent_spans.add({span.step,
+                    span.timer,
+                    span.task,
+                    span.end.stream,
+                    {span.begin.host, end.device - to_ns(ms)},
+                    end});
+}
+
 bool Registry::settle(PendingSpan& span, Window* window) {
   try {
     if (device::is_running()) {  // a forked child gives its parent's spans no device time
       span.outcome->ms = span.end.ms_since(span.begin);
       if (!span.outcome->ms) return false;
-      if (span.timer != nullptr)
-        add_duration(span.timer->device, *span.outcome->ms, span.step, window);
+      if (span.timer != nullptr) add_device_time(span, window);
     }
   } catch (const device::Error& error) {
     span.outcome->error = error.what();
@@ -211,6 +231,7 @@ void Registry::reset(int64_t warmup_steps) {
   open.reserve(open_.size());
   for (const Span* span : open_) open.push_back(span->timer);
   clock.reset();
+  recent_spans.clear();
   names.reset(open);
   windows.reset();
   notes = {};

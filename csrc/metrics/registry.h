@@ -52,7 +52,7 @@ class Registry {
   void update(const std::shared_ptr<Meter>& meter, Scalar value, Scalar weight);
   void reset(Meter& meter);
 
-  void step(std::optional<int64_t> given_index, Counts counts);
+  void step(std::optional<int64_t> given_index, Counts counts, const void* task);
   // Says that the loop starts here. Only the first call counts, and only before the first step.
   void begin_loop();
   void reset(int64_t warmup_steps);
@@ -63,6 +63,8 @@ class Registry {
   bool has_passed(const Ticket& ticket, const Meter& meter) const;
 
   int64_t current_step() const { return serial_; }
+  // The innermost open timer of a task, or null.
+  Timer* innermost(const void* task) const;
   int64_t warmup_left() const { return warmup_left_; }
 
   const bool enabled;
@@ -72,12 +74,14 @@ class Registry {
   Names names{notes};
   Windows windows;
   StepClock clock;
+  Recent recent_spans{8192};  // those that lay within a step
 
  private:
   void record(Mark& mark, const Placement& placement = {});
   void push_boundary(StepClock::Action action);
   void queue(device::Stream stream, Pending pending);
   void add_duration(Durations& durations, double ms, int64_t step, Window* window);
+  void add_device_time(const PendingSpan& span, Window* window);
   bool settle(PendingSpan& span, Window* window);
   bool settle(PendingValue& value, Window* window);
 

@@ -6,9 +6,10 @@ bool StepClock::pass(Boundary& boundary, Windows& windows) {
   const Action action = boundary.action;
   if (!previous_ || action == Action::kStart || action == Action::kUnmeasuredStep) {
     running_ms_ = 0;
+    has_paused_ = false;
     return true;
   }
-  if (action == Action::kResume) return true;
+  if (action == Action::kResume) return has_paused_ = true;
   for (auto& [count, amount] : boundary.counts) {
     if (!amount.poll()) return false;
   }
@@ -16,7 +17,12 @@ bool StepClock::pass(Boundary& boundary, Windows& windows) {
   if (!ms) return false;
   running_ms_ += *ms;
   if (action == Action::kPause) return true;
+  if (!std::exchange(has_paused_, false)) {
+    recent.add({boundary.step, nullptr, boundary.task, boundary.mark.stream, previous_->moment(),
+                boundary.mark.moment()});
+  }
   step_ms.add(running_ms_);
+  trend.add(running_ms_);
   windows.add(boundary.window.get(), column_, std::exchange(running_ms_, 0));
   for (auto& [count, amount] : boundary.counts) {
     if (std::isfinite(amount.value())) {

@@ -21,6 +21,8 @@ class StepClock {
     Mark mark;
     std::vector<std::pair<Count*, Scalar>> counts;
     std::shared_ptr<Window> window;
+    int64_t step = 0;
+    const void* task = nullptr;
   };
 
   void push(Boundary boundary) { queue_.push_back(std::move(boundary)); }
@@ -32,6 +34,8 @@ class StepClock {
   uint64_t pushed() const { return passed_ + queue_.size(); }
 
   Stats step_ms;
+  Trend trend;
+  Recent recent{256};  // the steps that had no pause in them
 
  private:
   bool pass(Boundary& boundary, Windows& windows);
@@ -40,6 +44,7 @@ class StepClock {
   uint64_t passed_ = 0;
   std::optional<Mark> previous_;
   double running_ms_ = 0;  // of the current step, up to previous_
+  bool has_paused_ = false;
   Column column_;
 };
 

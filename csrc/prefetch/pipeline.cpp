@@ -12,6 +12,33 @@ using namespace std::chrono_literals;
 
 constexpr size_t kMilestoneBytes = 16 << 20;
 
+// Empty on failure.
+device::Event last_event(device::Stream stream) {
+  try {
+    const device::DeviceScope scope(stream.device);
+    return {stream, device::Timing::kOff};
+  } catch (const device::Error&) {
+    return {};
+  }
+}
+
+struct Benches {
+  std::mutex mutex;
+  std::multimap<std::pair<int, size_t>, std::unique_ptr<Bench>> idle;
+};
+
+Benches& benches() {
+  static auto* instance = new Benches;
+  return *instance;
+}
+
+std::unique_ptr<Bench> take_bench(device::Stream stream, size_t cap) {
+  const std::pair key(stream.device, cap);
+  const std::scoped_lock lock(benches().mutex);
+  if (auto node = benches().idle.extract(key)) return std::move(node.mapped());
+  return std::make_unique<Bench>(Bench{key, Stager(stream, cap)});
+}
+
 }  // namespace
 
 device::Stream side_stream(int device) {
@@ -24,7 +51,7 @@ device::Stream side_stream(int device) {
 
 Pipeline::Pipeline(int device, size_t max_pinned_bytes)
     : stream_(side_stream(device)),
-      stager_(stream_, max_pinned_bytes),
+      bench_(take_bench(stream_, max_pinned_bytes)),
       thread_([this] { run(); }) {}
 
 std::shared_ptr<Transfer> Pipeline::submit(std::vector<Copy> copies) {
@@ -41,7 +68,8 @@ std::shared_ptr<Transfer> Pipeline::submit(std::vector<Copy> copies) {
 
 bool Pipeline::wait(const Transfer& transfer, Stage stage, std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  return progress_.wait_for(lock, timeout, [&] { return transfer.stage >= stage; });
+  progress_.wait_for(lock, timeout, [&] { return transfer.stage >= stage || closing_; });
+  return !closing_;
 }
 
 void Pipeline::hand_over(const Transfer& transfer, size_t bytes, device::Stream consumer) {
@@ -80,7 +108,13 @@ void Pipeline::close() noexcept {
     thread = std::move(thread_);
   }
   work_.notify_one();
-  if (thread.joinable()) thread.join();
+  progress_.notify_all();
+  if (!thread.joinable()) return;
+  thread.join();
+  const std::scoped_lock lock(benches().mutex);
+  bench_->stager.forget_totals();
+  const auto key = bench_->key;
+  benches().idle.emplace(key, std::move(bench_));
 }
 
 void Pipeline::advance(Transfer& transfer, Stage stage) {
@@ -96,16 +130,20 @@ void Pipeline::issue(const std::shared_ptr<Transfer>& transfer) {
   bool in_place = false;
   try {
     const device::QueryScope scope(stream_.device);
-    in_place = stager_.issue(transfer->copies);
+    in_place = bench_->stager.issue(transfer->copies, closing_);
     transfer->copied = device::Event(stream_, device::Timing::kOff);
+  } catch (const Cancelled& error) {
+    transfer->error = error.what();
+    transfer->copied = last_event(stream_);  // some pinned sources may be in flight
+    in_place = static_cast<bool>(transfer->copied);
   } catch (const std::exception& error) {
-    stager_.abandon();
+    bench_->stager.abandon();
     transfer->error = error.what();
     in_place = false;
   }
   // From here on the stream's order protects the targets, even if they are freed.
   for (Copy& copy : transfer->copies) copy.target_owner = nullptr;
-  if (in_place) reading_.push_back(transfer);
+  if (in_place) bench_->reading.push_back(transfer);
   advance(*transfer, in_place ? Stage::kIssued : Stage::kSourcesRead);
 }
 
@@ -115,17 +153,18 @@ bool Pipeline::retire() {
   size_t read = 0;
   try {
     const device::QueryScope scope(stream_.device);
-    while (read < reading_.size() && reading_[read]->copied.ready()) ++read;
-    in_flight = stager_.reclaim() || read < reading_.size();
+    while (read < bench_->reading.size() && bench_->reading[read]->copied.ready()) ++read;
+    in_flight = bench_->stager.reclaim() || read < bench_->reading.size();
   } catch (const device::Error&) {  // a lasting error fails the next transfer, which reports it
-    stager_.abandon();
-    read = reading_.size();
+    bench_->stager.abandon();
+    read = bench_->reading.size();
   }
-  for (; read > 0; --read, reading_.pop_front()) advance(*reading_.front(), Stage::kSourcesRead);
-  const Totals added = std::exchange(stager_.totals, {});
+  for (; read > 0; --read, bench_->reading.pop_front())
+    advance(*bench_->reading.front(), Stage::kSourcesRead);
+  const Totals added = std::exchange(bench_->stager.totals, {});
   const std::scoped_lock lock(mutex_);
   totals_ = {totals_.staging_ms + added.staging_ms, totals_.copy_ms + added.copy_ms,
-             totals_.bytes + added.bytes};
+             totals_.bytes + added.bytes, totals_.timed_bytes + added.timed_bytes};
   return in_flight;
 }
 
@@ -133,26 +172,27 @@ void Pipeline::run() {
   pthread_setname_np(pthread_self(), "torchpace-copy");
   for (bool in_flight = false;; in_flight = retire()) {
     std::unique_lock lock(mutex_);
+    const auto has_work = [&] { return !queue_.empty() || closing_; };
     if (in_flight) {
       // Someone may be waiting for pinned sources; mere blocks can be taken back at leisure.
-      const auto pause = reading_.empty() && !closing_ ? 2000us : 100us;
-      work_.wait_for(lock, pause, [&] { return !queue_.empty(); });
+      work_.wait_for(lock, bench_->reading.empty() ? 2000us : 100us, has_work);
     } else {
-      work_.wait(lock, [&] { return !queue_.empty() || closing_; });
-      if (queue_.empty()) return;
+      work_.wait(lock, has_work);
     }
+    if (queue_.empty() && closing_) break;
     if (queue_.empty()) continue;
     const auto transfer = std::move(queue_.front());
     queue_.pop_front();
     const bool cancelled = closing_;
     lock.unlock();
     if (cancelled) {
-      transfer->error = "the iterator was closed";
+      transfer->error = Cancelled().what();
       advance(*transfer, Stage::kSourcesRead);
     } else {
       issue(transfer);
     }
   }
+  retire();
 }
 
 }  // namespace torchpace::prefetch

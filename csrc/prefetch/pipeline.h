@@ -14,6 +14,14 @@ namespace torchpace::prefetch {
 // capture or user shares it, and it is the same every epoch, so the allocator strands no memory.
 device::Stream side_stream(int device);
 
+// A pipeline's pinned blocks and the copies that it has in flight. A pipeline that closes leaves
+// its bench to the next one with the same device and cap, so the cap holds from epoch to epoch.
+struct Bench {
+  std::pair<int, size_t> key;
+  Stager stager;
+  std::deque<std::shared_ptr<Transfer>> reading;  // those whose pinned sources are being copied
+};
+
 // A thread that stages, copies and frees batches in the order of their submission. Thread-safe.
 class Pipeline {
  public:
@@ -23,6 +31,7 @@ class Pipeline {
   ~Pipeline() { close(); }
 
   std::shared_ptr<Transfer> submit(std::vector<Copy> copies);
+  // False once closed.
   bool wait(const Transfer& transfer, Transfer::Stage stage, std::chrono::milliseconds timeout);
 
   int device() const { return stream_.device; }
@@ -38,7 +47,7 @@ class Pipeline {
 
   Totals take_totals();
 
-  // Drops what is queued, lets copies in flight finish, and joins the thread. Freeing a tensor can
+  // Drops what is queued and joins the thread, without waiting for the GPU. Freeing a tensor can
   // take the GIL, so the caller must not hold it.
   void close() noexcept;
 
@@ -54,8 +63,7 @@ class Pipeline {
   void advance(Transfer& transfer, Transfer::Stage stage);
 
   const device::Stream stream_;
-  Stager stager_;                                  // the thread's own
-  std::deque<std::shared_ptr<Transfer>> reading_;  // likewise: pinned sources being copied
+  std::unique_ptr<Bench> bench_;  // the thread's own
 
   std::mutex mutex_;
   std::condition_variable work_;
@@ -65,7 +73,7 @@ class Pipeline {
   size_t unmarked_bytes_ = 0;
   size_t marked_bytes_ = 0;
   Totals totals_;
-  bool closing_ = false;
+  std::atomic<bool> closing_ = false;
   std::thread thread_;
 };
 

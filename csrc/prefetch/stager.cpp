@@ -14,8 +14,6 @@ namespace {
 constexpr size_t kSmallestBlock = 64 << 10;
 constexpr size_t kLargestBlock = 4 << 20;
 constexpr size_t kAlignment = 256;
-// Staging less than this is cheaper than asking the driver whether it is pinned.
-constexpr size_t kWorthAsking = 4 << 10;
 
 size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
@@ -26,12 +24,12 @@ Stager::Stager(device::Stream stream, size_t max_pinned_bytes)
       cap_(max_pinned_bytes),
       largest_block_(std::clamp(std::bit_floor(cap_ / 4), kSmallestBlock, kLargestBlock)) {}
 
-bool Stager::issue(std::span<const Copy> copies) {
+bool Stager::issue(std::span<const Copy> copies, const std::atomic<bool>& cancelled) {
   std::vector<Copy> pinned;
   std::vector<Copy> pageable;
   size_t left = 0;
   for (const Copy& copy : copies) {
-    const bool direct = copy.bytes >= kWorthAsking && device::is_pinned(copy.from);
+    const bool direct = device::is_pinned(copy.from);
     (direct ? pinned : pageable).push_back({copy.from, copy.to, copy.bytes});
     if (!direct) left += aligned(copy.bytes);
     totals.bytes += copy.bytes;
@@ -39,7 +37,7 @@ bool Stager::issue(std::span<const Copy> copies) {
   if (!pinned.empty()) send(pinned, {});
 
   for (auto next = pageable.begin(); next != pageable.end();) {
-    device::PinnedBlock block = take_block(left);
+    device::PinnedBlock block = take_block(left, cancelled);
     std::vector<Copy> pieces;
     const Ns start = now();
     for (size_t used = 0; next != pageable.end() && used < block.size();) {
@@ -61,10 +59,11 @@ void Stager::send(std::span<const Copy> pieces, device::PinnedBlock block) {
   Flight& flight = flights_.emplace_back(Flight{std::move(block)});
   flight.begin = device::Event(stream_, device::Timing::kOn);
   for (const Copy& piece : pieces) device::copy_async(piece.to, piece.from, piece.bytes, stream_);
+  for (const Copy& piece : pieces) flight.bytes += piece.bytes;
   flight.end = device::Event(stream_, device::Timing::kOn);
 }
 
-device::PinnedBlock Stager::take_block(size_t wanted) {
+device::PinnedBlock Stager::take_block(size_t wanted, const std::atomic<bool>& cancelled) {
   wanted = std::clamp(std::bit_ceil(wanted), kSmallestBlock, largest_block_);
   for (;;) {
     reclaim();
@@ -81,6 +80,7 @@ device::PinnedBlock Stager::take_block(size_t wanted) {
       idle_.erase(fit);
       return block;
     }
+    if (cancelled) throw Cancelled();
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
 }
@@ -90,7 +90,8 @@ bool Stager::reclaim() {
     Flight& flight = flights_.front();
     const auto ms = flight.end.ms_since(flight.begin);
     if (!ms) return true;
-    totals.copy_ms += *ms;
+    totals.copy_ms += flight.bytes > 0 ? *ms : 0;
+    totals.timed_bytes += flight.bytes;
     if (flight.block.data() != nullptr) {
       const auto place =
           std::ranges::lower_bound(idle_, flight.block.size(), {}, &device::PinnedBlock::size);
@@ -99,6 +100,10 @@ bool Stager::reclaim() {
     flights_.pop_front();
   }
   return false;
+}
+
+void Stager::forget_totals() {
+  for (Flight& flight : flights_) flight.bytes = 0;
 }
 
 void Stager::abandon() noexcept {

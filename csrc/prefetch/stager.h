@@ -8,6 +8,10 @@
 
 namespace torchpace::prefetch {
 
+struct Cancelled : std::runtime_error {
+  Cancelled() : std::runtime_error("the iterator was closed") {}
+};
+
 // Copies through pinned blocks that add up to at most a cap. A batch goes through block by block,
 // so it may be larger than the cap, and staging one block overlaps with copying the one before.
 // For one thread, inside a QueryScope.
@@ -17,11 +21,14 @@ class Stager {
 
   // Queues the copies, and waits only when every block is in use. Returns whether any source was
   // pinned already: those are copied in place, and must outlive the copy.
-  bool issue(std::span<const Copy> copies);
+  bool issue(std::span<const Copy> copies, const std::atomic<bool>& cancelled);
   // Takes back the blocks whose copies have finished. Returns whether any is still in flight.
   bool reclaim();
   // After a CUDA error, when nothing says which blocks are still being read.
   void abandon() noexcept;
+
+  // Leaves what is in flight out of the totals, for a new owner.
+  void forget_totals();
 
   Totals totals;
 
@@ -30,9 +37,10 @@ class Stager {
     device::PinnedBlock block;
     device::Event begin;
     device::Event end;
+    size_t bytes = 0;
   };
 
-  device::PinnedBlock take_block(size_t wanted);
+  device::PinnedBlock take_block(size_t wanted, const std::atomic<bool>& cancelled);
   void send(std::span<const Copy> pieces, device::PinnedBlock block);
 
   device::Stream stream_;

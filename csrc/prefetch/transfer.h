@@ -38,6 +38,7 @@ struct Totals {
   double staging_ms = 0;
   double copy_ms = 0;
   size_t bytes = 0;
+  size_t timed_bytes = 0;  // those whose copies have finished, and are in copy_ms
 };
 
 }  // namespace torchpace::prefetch

@@ -7,7 +7,8 @@ from importlib import import_module as _import_module
 
 TYPE_CHECKING = False  # spares importing `typing`
 if TYPE_CHECKING:
-    from . import meters
+    from . import meters, shards, trace
+    from ._compare import Comparison, compare
     from ._loader import prefetch, watch
     from ._registry import (
         Registry,
@@ -23,16 +24,19 @@ if TYPE_CHECKING:
     )
     from ._report import Report
     from ._sinks import ConsoleSink, JsonSink, TensorBoardSink
+    from ._sweep import sweep
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "ConsoleSink",
     "JsonSink",
     "Registry",
     "Report",
     "TensorBoardSink",
     "add_sink",
+    "compare",
     "flush",
     "gpu_timer",
     "load_state_dict",
@@ -41,17 +45,23 @@ __all__ = [
     "prefetch",
     "report",
     "reset",
+    "shards",
     "state_dict",
     "step",
+    "sweep",
+    "trace",
     "watch",
 ]
 
-_SUBMODULES = ("meters",)
+_SUBMODULES = ("lightning", "meters", "shards", "trace", "transformers")
 _HOMES = {
     "ConsoleSink": "_sinks",
     "JsonSink": "_sinks",
     "TensorBoardSink": "_sinks",
     "Report": "_report",
+    "Comparison": "_compare",
+    "compare": "_compare",
+    "sweep": "_sweep",
     "prefetch": "_loader",
     "watch": "_loader",
 }

@@ -34,7 +34,7 @@ def decorate(span: native.Span, function: Callable[..., Any]) -> Any:
     elif inspect.isgeneratorfunction(function):
         wrapper = timed_generator
     else:
-        # torch.compile caches by code object, so wrappers that shared one would count as recompiles.
+        # torch.compile caches by code object: wrappers that shared one would be recompiles.
         timed.__code__ = timed.__code__.replace()
     return functools.wraps(function)(wrapper)
 
@@ -50,7 +50,7 @@ class _TimedResumptions(Generator[Any, Any, Any]):
         with native.fresh_span(self._span):
             return self._generator.send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         with native.fresh_span(self._span):
             return self._generator.throw(*error)
 

@@ -1,11 +1,12 @@
 """Hands a registry's finished windows to its sinks, and the last one at exit."""
 
 import atexit
+import contextlib
 import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._core import native
@@ -55,6 +56,16 @@ class Dispatcher:
         self._outlets = outlets
         self._core.set_periods([outlet.every for outlet in outlets])
         (_with_sinks.add if outlets else _with_sinks.discard)(self)
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self.flush(float("inf"), SINK_TIMEOUT_S)
+        outlets = self._outlets
+        self._set_outlets([])
+        try:
+            yield
+        finally:
+            self._set_outlets(outlets + self._outlets)
 
     def deliver(self, partial: bool = False) -> None:
         with self._lock:

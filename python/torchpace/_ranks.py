@@ -55,6 +55,9 @@ def gather(state: dict[str, Any]) -> list[Any]:
     # NCCL moves the bytes through the current device, which must be this rank's own.
     bound = getattr(dist.group.WORLD, "bound_device_id", None)
     device = bound.index if bound is not None and bound.type == "cuda" else native.device_in_use()
+    local = os.environ.get("LOCAL_RANK", "")
+    if bound is None and device <= 0 and local.isdecimal() and native.has_context(int(local)):
+        device = int(local)  # a stray call has put a context on GPU 0
     gathered: list[Any] = [None] * dist.get_world_size()
     with torch.cuda.device(device) if device >= 0 else contextlib.nullcontext():
         dist.all_gather_object(gathered, encode(state))

@@ -8,24 +8,31 @@ from typing import Any
 
 import torch
 
-from . import _checks, _compile, _ranks, _snapshot
+from . import _checks, _compile, _plain, _ranks, _snapshot
 from ._core import native, why_no_device_time
+from ._diagnosis.recording import Recording
+from ._diagnosis.rules import diagnose
+from ._diagnosis.sampler import Sampler
+from ._diagnosis.straggler import outline
+from ._diagnosis.typical import typical_step
 from ._dispatch import SINK_TIMEOUT_S, Dispatcher, SinkHandle
-from ._report import Report
-from ._summarize import summarize
+from ._report import Report, TrendPoint
+from ._summarize import merge_ranks, summarize
 
 _FOREVER = float("inf")
+_MOST_GPUS = 16
 
 
 class Registry:
     """Timers, meters, steps and sinks that share nothing with other registries.
 
-    The first `warmup` steps are left out of timers, step times and rates.
+    The first `warmup` steps are left out of timers, step times and rates. With
+    `sample=False` no step is traced, and the diagnosis knows less.
     """
 
-    def __init__(self, *, warmup: int = 0) -> None:
+    def __init__(self, *, warmup: int = 0, sample: bool = True) -> None:
         self._attach(native.Registry())
-        self.reset(warmup=warmup)
+        self.reset(warmup=warmup, sample=sample)
 
     def _attach(self, core: native.Registry) -> None:
         self._core = core
@@ -34,6 +41,9 @@ class Registry:
         self._restored_notes: dict[str, tuple[int, str]] = {}
         self._compiled_before = _compile.skipped.copy()
         self._warmup = 0
+        self._samples = True
+        self._sampler = Sampler(core, self._samples)
+        self._is_first_step = True
 
     def gpu_timer(
         self,
@@ -54,8 +64,15 @@ class Registry:
         """Ends a step. Counts, such as `samples=32`, become rates. Sinks are told `index`."""
         if torch.compiler.is_dynamo_compiling():
             _compile.note_skipped("value_compiled")
-        elif self._core.step(None if index is None else _step_index(index), counts):
+            return
+        if self._core.step(None if index is None else _step_index(index), counts):
             self._sinks.deliver()
+        if self._is_first_step:  # by the last window, the process group may be gone
+            self._is_first_step = False
+            _ranks.rank_and_size()
+        self._sampler.countdown -= 1
+        if self._sampler.countdown == 0:
+            self._sampler.tick()
 
     def report(self, *, wait: bool = True, all_ranks: bool = False) -> Report:
         """Everything since the last reset. `wait=False` takes only what the GPU has finished.
@@ -68,13 +85,32 @@ class Registry:
                 f"report: all_ranks=True needs a process group, and rank {rank} of {size} has "
                 "none; call it between init_process_group() and destroy_process_group()"
             )
-        snapshots = [self._snapshot(wait)]
-        merged = all_ranks and _ranks.has_group()
-        if merged:
-            states = _ranks.gather(_snapshot.to_state(snapshots[0]))
-            snapshots = [_snapshot.from_state(state) for state in states]
-        report = summarize(snapshots, None if merged else rank, size, [])
-        return replace(report, notes=self._own_notes(report) + report.notes)
+        snapshot = self._snapshot(wait)
+        recording = self._recording(snapshot)
+        diagnosis, stages = diagnose(recording)
+        typical = typical_step(recording, diagnosis.idle_by_timer)
+        if all_ranks and _ranks.has_group():
+            state = _snapshot.to_state(snapshot)
+            state |= {"diagnosis": _plain.dump(diagnosis), "stages": outline(stages)}
+            report = merge_ranks(_ranks.gather(state))
+        else:
+            report = replace(summarize([snapshot], rank, size), diagnosis=diagnosis)
+        return replace(
+            report,
+            notes=self._own_notes(report) + report.notes,
+            trend=[TrendPoint(*point) for point in self._core.trend()],
+            typical_step=typical,
+        )
+
+    def _recording(self, snapshot: _snapshot.Snapshot) -> Recording:
+        recording = self._sampler.recording()
+        if snapshot.loader.bytes and recording.steps:
+            last = recording.steps[-1]
+            batches = max(sum(span.name.split("/")[-1] == "data" for span in last.spans), 1)
+            recording.prefetch_copy_ms = (
+                snapshot.loader.all_copies_ms / snapshot.loader.batches * batches
+            )
+        return recording
 
     def _own_notes(self, report: Report) -> list[str]:
         if not self._core.enabled:
@@ -86,6 +122,12 @@ class Registry:
             in_flight = not self._core.settle(0)
             reason = "the GPU has finished no span yet" if in_flight else why_no_device_time()
             notes.append(f"host times only: {reason}")
+        in_use = [f"cuda:{i}" for i in range(_MOST_GPUS) if native.has_context(i)]
+        if len(in_use) > 1:
+            notes.append(
+                f"this process uses {', '.join(in_use)}; steps, and timers without device=, follow "
+                "the current one, which torch.cuda.set_device() sets"
+            )
         return notes
 
     def add_sink(
@@ -101,20 +143,27 @@ class Registry:
                 f"add_sink: {reprlib.repr(sink)} is no sink; pass TensorBoardSink(folder_or_writer)"
                 ", JsonSink(path), ConsoleSink() or a callable (step, scalars)"
             )
+        _ranks.rank_and_size()
+        self._is_first_step = True
         return self._sinks.add(sink, _checks.integer("add_sink", "every", every, 1), all_ranks)
 
     def flush(self, *, timeout: float = SINK_TIMEOUT_S) -> None:
         """Writes the partial window. Waits for its values, then up to `timeout` s for the sinks."""
         self._sinks.flush(_FOREVER, timeout)
 
-    def reset(self, *, warmup: int | None = None) -> None:
+    def reset(self, *, warmup: int | None = None, sample: bool | None = None) -> None:
         """Forgets all values and steps. Sinks stay, and get what the GPU has finished."""
         if warmup is not None:
             self._warmup = _checks.integer("reset", "warmup", warmup, 0)
+        if sample is not None:
+            self._samples = sample
+        self._sampler.stop()
         self._core.close_window()
         self._core.settle(0)
         self._core.reset(self._warmup)
         self._sinks.deliver(partial=True)
+        self._sampler = Sampler(self._core, self._samples)
+        self._is_first_step = True
         self._loader = _snapshot.LoaderTotals()
         self._restored_notes = {}
         self._compiled_before = _compile.skipped.copy()

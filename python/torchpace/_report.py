@@ -1,13 +1,10 @@
 """The report: a plain value, which needs neither torch nor the native module."""
 
-import json
-import math
 import os
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-from ._files import replacing
+from . import _checks, _plain
 
 _FORMAT, _VERSION = "torchpace.report", 1
 
@@ -54,6 +51,65 @@ class PrefetchReport:
     copy_ms: float
 
 
+@dataclass(frozen=True)
+class Sync:
+    """A line at which the host waits for the GPU. Figures are means over the sampled steps."""
+
+    file: str
+    line: int
+    call: str  # empty where it is an operator, or too quick to tell
+    per_step: float
+    wait_ms: float
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    stage: str
+    excess_ms: float
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    bottleneck: str
+    advice: str
+    predicted_step_ms: float | None = None  # once the advice is followed
+    idle_ms: float | None = None  # a lower bound, for a step; None where no GPU was timed
+    idle_by_timer: dict[str, float] = field(default_factory=dict)
+    syncs: list[Sync] = field(default_factory=list)
+    straggler: Straggler | None = None
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    start_ms: float
+    end_ms: float
+
+
+@dataclass(frozen=True)
+class TypicalStep:
+    length_ms: float
+    lag_ms: float | None  # of the GPU behind the host, at its start
+    host: list[Bar]
+    gpu: list[Bar]
+    idle: list[Bar]
+
+
+@dataclass(frozen=True)
+class TrendPoint:
+    steps: int
+    mean_ms: float
+    max_ms: float
+
+
+@dataclass(frozen=True)
+class RankReport:
+    step_ms: float
+    bottleneck: str
+    stages: dict[str, float]  # milliseconds a step under each timer, less its children's
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     steps: int
@@ -61,31 +117,42 @@ class Report:
     timers: dict[str, TimerReport]
     meters: dict[str, Statistics]
     rates: dict[str, float]
+    diagnosis: Diagnosis = field(default_factory=lambda: Diagnosis("undetermined", ""))
     prefetch: PrefetchReport | None = None
     skipped: dict[str, int] = field(default_factory=dict)  # what was not measured, by reason
     notes: list[str] = field(default_factory=list)
     rank: int | None = 0  # None: all ranks, merged
     world_size: int = 1
+    ranks: list[RankReport] = field(default_factory=list)
+    trend: list[TrendPoint] = field(default_factory=list)
+    typical_step: TypicalStep | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values: what is NaN here is None there."""
-        return {"format": _FORMAT, "version": _VERSION, **_json_safe(asdict(self))}
+        return {"format": _FORMAT, "version": _VERSION, **_plain.dump(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if Path(path).suffix.lower() != ".json":
-            raise ValueError(f"report.save: {os.fspath(path)!r} must end in .json")
-        with replacing(Path(path)) as file:
-            file.write((json.dumps(self.to_dict(), indent=1) + "\n").encode())
+        """As JSON, which `load` reads, or as one self-contained HTML page."""
+        from ._html import report_page
+
+        _plain.save("report.save", path, self.to_dict, lambda: report_page(self))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Report":
+        data = _plain.read_json("Report.load", path)
+        operation = f"Report.load: {os.fspath(path)}"
+        _checks.versioned(operation, data, _FORMAT, _VERSION, "a report that save() wrote")
+        try:
+            return _plain.build(Report, data)
+        except ValueError as error:
+            raise ValueError(f"{operation}: the report is damaged: {error}") from None
 
     def __repr__(self) -> str:
         from ._report_text import render
 
         return render(self)
 
+    def _repr_html_(self) -> str:
+        from ._html import report_fragment
 
-def _json_safe(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _json_safe(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_json_safe(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return report_fragment(self)

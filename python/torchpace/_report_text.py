@@ -1,11 +1,10 @@
 """A report as text."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ._report import Report
-from ._text import milliseconds, number, printable, table
+from ._text import milliseconds, number, paragraphs, printable, table
 
 
 def tree(names: Iterable[str]) -> Iterator[tuple[str, int, str]]:
@@ -68,6 +67,23 @@ def meter_rows(report: Report) -> list[list[str]]:
     ]
 
 
+def verdict(report: Report) -> list[str]:
+    found = report.diagnosis
+    first = f"Bottleneck: {found.bottleneck}."
+    if found.idle_by_timer:
+        parts = [f"{milliseconds(ms)} in {name}" for name, ms in found.idle_by_timer.items()]
+        first += f" The GPU idles at least {milliseconds(found.idle_ms)} ms a step"
+        first += f" ({', '.join(parts[:4])})."
+    lines = [first, found.advice]
+    if found.predicted_step_ms is not None and found.bottleneck != "compute":
+        lines.append(f"A step would then take about {milliseconds(found.predicted_step_ms)} ms.")
+    for sync in found.syncs[:5]:
+        call = f" in {sync.call}()" if sync.call else ""
+        cost = f"{sync.per_step:.3g} a step, waiting {milliseconds(sync.wait_ms)} ms"
+        lines.append(f"Sync{call} at {sync.file}:{sync.line}: {cost}.")
+    return lines
+
+
 def remarks(report: Report) -> list[str]:
     lines = [f"Note: {note}." for note in report.notes]
     if loader := report.prefetch:
@@ -82,21 +98,8 @@ def remarks(report: Report) -> list[str]:
     return lines
 
 
-def paragraphs(lines: Iterable[str]) -> str:
-    return "\n".join(
-        textwrap.fill(
-            printable(line),
-            100,
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for line in lines
-    )
-
-
 def render(report: Report) -> str:
     blocks = [printable(headline(report))]
     blocks += [table(rows) for rows in (timer_rows(report), meter_rows(report)) if len(rows) > 1]
-    blocks.append(paragraphs(remarks(report)))
+    blocks += [paragraphs(verdict(report)), paragraphs(remarks(report))]
     return "\n\n".join(block for block in blocks if block)

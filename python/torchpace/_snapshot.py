@@ -27,6 +27,11 @@ class LoaderTotals:
     fetch_ms: float = 0.0
     staging_ms: float = 0.0
     copy_ms: float = 0.0
+    timed_bytes: int = 0  # those in copy_ms: the latest copies may not have finished
+
+    @property
+    def all_copies_ms(self) -> float:
+        return self.copy_ms * self.bytes / self.timed_bytes if self.timed_bytes else 0.0
 
 
 @dataclass

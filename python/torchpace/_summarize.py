@@ -3,11 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
-from . import _notes
+from . import _notes, _plain
 from ._core import native
-from ._report import PrefetchReport, Report, Statistics, TimerReport, whole
-from ._snapshot import LoaderTotals, Snapshot, TimerData
+from ._diagnosis.straggler import across_ranks
+from ._report import Diagnosis, PrefetchReport, RankReport, Report, Statistics, TimerReport, whole
+from ._snapshot import LoaderTotals, Snapshot, TimerData, from_state
 
 
 def statistics(parts: Iterable[native.Stats]) -> Statistics:
@@ -46,16 +49,14 @@ def _prefetch(ranks: Sequence[LoaderTotals]) -> PrefetchReport | None:
     batches = sum(totals.batches for totals in ranks)
     if not batches:
         return None
-    means = {
-        name: sum(getattr(totals, name) for totals in ranks) / batches
-        for name in ("bytes", "fetch_ms", "staging_ms", "copy_ms")
-    }
-    return PrefetchReport(batches, sum(totals.empty for totals in ranks), **means)
+    means = [
+        sum(getattr(totals, name) for totals in ranks) / batches
+        for name in ("bytes", "fetch_ms", "staging_ms", "all_copies_ms")
+    ]
+    return PrefetchReport(batches, sum(totals.empty for totals in ranks), *means)
 
 
-def summarize(
-    ranks: Sequence[Snapshot], rank: int | None, world_size: int, notes: list[str]
-) -> Report:
+def summarize(ranks: Sequence[Snapshot], rank: int | None, world_size: int) -> Report:
     timers: dict[str, dict[int, TimerData]] = defaultdict(dict)
     meters: dict[str, list[native.Stats]] = defaultdict(list)
     rates: dict[str, float] = defaultdict(float)
@@ -76,7 +77,7 @@ def summarize(
         for kind, (count, detail) in snapshot.notes.items():
             skipped[kind] += count
             details.setdefault(kind, detail)
-    notes = notes + [_notes.describe(kind, n, details[kind]) for kind, n in skipped.items()]
+    notes = [_notes.describe(kind, n, details[kind]) for kind, n in skipped.items()]
     notes += [f"{name}: {n:,} counts were NaN or inf" for name, n in bad_counts.items() if n]
     return Report(
         steps=max(snapshot.steps for snapshot in ranks),
@@ -90,3 +91,20 @@ def summarize(
         rank=rank,
         world_size=world_size,
     )
+
+
+def merge_ranks(states: Sequence[dict[str, Any]]) -> Report:
+    """From each rank's state, with its diagnosis and the outline of its stages added."""
+    snapshots = [from_state(state) for state in states]
+    diagnoses = [_plain.build(Diagnosis, state["diagnosis"]) for state in states]
+    outlines = [state["stages"] for state in states]
+    ranks = [
+        RankReport(
+            snapshot.step_ms.sum / snapshot.step_ms.count if snapshot.step_ms.count else math.nan,
+            diagnosis.bottleneck,
+            {name: ms for name, (ms, _) in stages.items()},
+        )
+        for snapshot, diagnosis, stages in zip(snapshots, diagnoses, outlines, strict=True)
+    ]
+    report = summarize(snapshots, None, len(states))
+    return replace(report, diagnosis=across_ranks(diagnoses, outlines), ranks=ranks)

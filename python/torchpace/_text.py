@@ -4,8 +4,9 @@ import contextlib
 import math
 import os
 import sys
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -41,6 +42,19 @@ def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
             for i, cell in enumerate(row)
         ).rstrip()
         for row in rows
+    )
+
+
+def paragraphs(lines: Iterable[str]) -> str:
+    return "\n".join(
+        textwrap.fill(
+            printable(line),
+            100,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in lines
     )
 
 

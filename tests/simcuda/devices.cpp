@@ -35,6 +35,9 @@ SIM_API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
   p->totalGlobalMem = size_t{16} << 30;
   p->multiProcessorCount = 100;
   p->warpSize = 32;
+  [](auto* q) {  // the field is gone in CUDA 13
+    if constexpr (requires { q->clockRate; }) q->clockRate = 1'000'000;
+  }(p);
   p->maxThreadsPerBlock = p->maxThreadsDim[0] = p->maxThreadsDim[1] = 1024;
   p->maxThreadsDim[2] = 64;
   p->maxThreadsPerMultiProcessor = 2048;
@@ -53,6 +56,7 @@ SIM_API cudaError_t cudaGetDeviceProperties_v2(cudaDeviceProp* p, int device) {
 
 SIM_API cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   *value = attribute == cudaDevAttrMaxGridDimX ? INT32_MAX : 1024;
+  if (attribute == cudaDevAttrClockRate) *value = 1'000'000;  // kHz: a cycle is a nanosecond
   return cudaSuccess;
 }
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
@@ -20,7 +21,7 @@ Replace = Callable[[Any, dict[Any, Any]], Any]
 
 
 class Batch:
-    """`tensors` are to be moved, `kept` are not, and `objects` have a `.to` of their own.
+    """`tensors` are to be moved, `kept` (arrays too) are not, and `objects` have a `.to` of their own.
 
     Each is listed once however often it occurs. Parts without any are shared with the original,
     and the original is never changed.
@@ -28,7 +29,7 @@ class Batch:
 
     def __init__(self, value: Any, keep: frozenset[str | int]) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.kept: list[torch.Tensor] = []
+        self.kept: list[Any] = []
         self.objects: list[Any] = []
         self.matched: set[str | int] = set()
         self._keep = keep
@@ -60,6 +61,8 @@ class Batch:
     def _plan(self, value: Any, path: tuple[Any, ...], kept: bool) -> Build | None:
         if isinstance(value, torch.Tensor):
             return self._leaf(_KEPT if kept else _TENSORS, value)
+        if isinstance(value, np.ndarray):
+            return self._leaf(_KEPT, value)
         if type(value) in _ATOMS:
             return None
         if len(path) >= MAX_DEPTH:

@@ -1,6 +1,5 @@
 """One pass over a loader: the iterator that training holds, and the thread that reads ahead."""
 
-import atexit
 import contextlib
 import copy
 import os
@@ -14,14 +13,12 @@ from typing import Any
 import torch
 
 from .._core import native
-from .gil import short_switch_interval
+from . import threads
 from .movers import Mover, Staged, mover_for
 from .options import Options
 from .workers import quick_transport
 
 _JOIN_TIMEOUT_S = 2.0  # a loader that is stuck must not hang `break` or exit
-
-_readers: "weakref.WeakSet[_Reader]" = weakref.WeakSet()
 
 
 @dataclass
@@ -65,7 +62,8 @@ class _Reader:
         self._position = position
         self._latest: native.Transfer | None = None
         self._pid = os.getpid()
-        _readers.add(self)
+        self._no_forks = threads.fork_guard(has_workers=hasattr(source, "_workers"))
+        threads.close_at_exit(self)
 
     def fetch(self) -> _Item:
         item = _Item()
@@ -88,7 +86,7 @@ class _Reader:
 
     def start(self) -> None:
         self._position.thread = threading.Thread(
-            target=self._run, args=(torch.is_grad_enabled(),), name="torchpace-fetch", daemon=True
+            target=self._run, args=(torch.is_grad_enabled(),), name=threads.NAME, daemon=True
         )
         self._position.thread.start()
 
@@ -100,7 +98,12 @@ class _Reader:
             while self.shelf.wait_for_room(self._options.depth):
                 while self.mover.is_far_ahead() and not self.is_closed:
                     time.sleep(0.001)
-                with short_switch_interval() if self.is_starving else contextlib.nullcontext():
+                hurry = (
+                    threads.short_switch_interval()
+                    if self.is_starving
+                    else contextlib.nullcontext()
+                )
+                with hurry, self._no_forks:
                     if not self._put(self.fetch()):
                         return
         except BaseException as error:
@@ -124,12 +127,6 @@ class _Reader:
         self._position.wait_for_thread(_JOIN_TIMEOUT_S)
         self.mover.close()
         self._source = iter(())
-
-
-@atexit.register
-def _close_all() -> None:
-    for reader in list(_readers):
-        reader.close()
 
 
 class Epoch(native.Feed):
@@ -169,15 +166,17 @@ class Epoch(native.Feed):
         with self._timer as span:
             was_empty = reader.shelf.is_empty()
             item = self._take()
-            self._position.state = item.state or self._position.state
             if item.staged is None:
+                self._position.state = item.state or self._position.state
                 span._discard()
                 raise self._error_of(item)
             try:
                 batch = reader.mover.deliver(item.staged)
-            except KeyboardInterrupt:
-                reader.shelf.put_back(item)
+            except BaseException as error:
+                if not isinstance(error, Exception) or "graph capture" in str(error):
+                    reader.shelf.put_back(item)  # it can be delivered later
                 raise
+        self._position.state = item.state or self._position.state
         reader.registry._loader.empty += was_empty
         self._waits += was_empty
         reader.is_starving = self._waits > 2  # the first batches are never ready

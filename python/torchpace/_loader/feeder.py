@@ -80,7 +80,8 @@ class Prefetcher(Feeder):
         if isinstance(self._current, Epoch) and _continues(self.loader) and self._current.is_open:
             return self._current  # it holds batches that the loader will not yield again
         is_own_iterator = isinstance(self.loader, Iterator)
-        if is_own_iterator or self._is_stateful or getattr(self.loader, "persistent_workers", 0):
+        has_lasting_workers = getattr(self.loader, "persistent_workers", False)
+        if is_own_iterator or self._is_stateful or has_lasting_workers:
             self._stop_reading()
         return self._begin(is_own_iterator, rewind=True)
 

@@ -1,7 +1,11 @@
 """Gets a batch to its device: `stage` runs where it was fetched, `deliver` where it is used."""
 
 import contextlib
+import copy
+import functools
+import gc
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,14 +31,14 @@ class Staged:
     stream: int = 0  # the handle of the stream that `on_device` has been recorded for
 
 
-def _call_to(thing: Any, device: torch.device) -> Any:
+def _call_to(thing: Any, device: torch.device, non_blocking: bool = True) -> Any:
     """Calls an object's own `.to`, which may work in place."""
     try:
         parameters = inspect.signature(thing.to).parameters.values()
         takes_flag = any(p.name == "non_blocking" or p.kind is p.VAR_KEYWORD for p in parameters)
     except ValueError:
         takes_flag = False
-    moved = thing.to(device, non_blocking=True) if takes_flag else thing.to(device)
+    moved = thing.to(device, non_blocking=True) if takes_flag and non_blocking else thing.to(device)
     return thing if moved is None else moved
 
 
@@ -74,15 +78,18 @@ class Mover:
         self._unseen = set()
         return parts
 
-    def _own(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor that stays where it is, safe from the next fetch."""
-        return tensors.clone(tensor) if self._reuses_buffers else tensor
+    def _own(self, value: Any) -> Any:
+        """Something that stays where it is, safe from the next fetch."""
+        if not self._reuses_buffers:
+            return value
+        return tensors.clone(value) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
     def stage(self, batch: Any) -> Staged:
         if not self._reuses_buffers or self._options.deterministic:
             return Staged(batch)
         parts = Batch(batch, frozenset())
-        return Staged(parts.rebuild([self._own(t) for t in parts.tensors], [], parts.objects))
+        groups = parts.tensors, parts.kept, parts.objects
+        return Staged(parts.rebuild(*([self._own(value) for value in group] for group in groups)))
 
     def deliver(self, staged: Staged) -> Any:
         if self._device.type == "cpu":
@@ -110,12 +117,20 @@ class _Collector(TorchFunctionMode):
         return result
 
 
+@functools.cache
+def _protect_forks() -> None:
+    """Freeing a delivered tensor records an event, which aborts a forked worker. So workers must
+    not collect the garbage that they inherit."""
+    os.register_at_fork(after_in_child=gc.freeze)
+
+
 class CudaMover(Mover):
     """Everything before delivery, the loader's own CUDA work too, is on one side stream."""
 
     def __init__(self, device: torch.device, options: Options, reuses_buffers: bool) -> None:
         super().__init__(device, options, reuses_buffers)
         self.timed_device = device.index
+        _protect_forks()
         torch.empty(1, device=device)  # native code creates no context
         self.is_early = True
         self.pipeline = self._pipeline = native.Pipeline(device.index, options.max_pinned_bytes)
@@ -150,10 +165,11 @@ class CudaMover(Mover):
 
     def _count(self) -> None:
         totals = self._options.target_registry()._loader
-        staging_ms, copy_ms, size = self._pipeline.take_totals()
+        staging_ms, copy_ms, size, timed_size = self._pipeline.take_totals()
         totals.staging_ms += staging_ms
         totals.copy_ms += copy_ms
         totals.bytes += size
+        totals.timed_bytes += timed_size
 
     def stage(self, batch: Any) -> Staged:
         parts = self._split(batch)
@@ -169,7 +185,7 @@ class CudaMover(Mover):
         objects = parts.copied_objects()
         if objects:
             with _Collector(made):
-                objects = [_call_to(thing, self._device) for thing in objects]
+                objects = [_call_to(o, self._device, not self._reuses_buffers) for o in objects]
         kept = [self._own(tensor) for tensor in parts.kept]
         on_device = [part for t in made + kept for part in tensors.storages(t, self._device)]
 
@@ -193,7 +209,8 @@ class CudaMover(Mover):
             return tensor.to(self._device)
         for part in tensors.storages(tensor, self._device) if self._reuses_buffers else ():
             part.record_stream(self._side)
-        return self._own(tensor)
+        owned: torch.Tensor = self._own(tensor)
+        return owned
 
     def _submit(self, sources: list[torch.Tensor]) -> tuple[list[torch.Tensor], native.Transfer]:
         targets: list[torch.Tensor] = []

@@ -60,7 +60,7 @@ def storages(tensor: Any, device: torch.device) -> Iterator[torch.Tensor]:
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), torch.Tensor):
                 yield from storages(inner, device)
-    elif tensor.device != device:
+    elif not isinstance(tensor, torch.Tensor) or tensor.device != device:
         return
     elif tensor.layout in _COMPONENTS:
         yield from (getattr(tensor, name)() for name in _COMPONENTS[tensor.layout])

@@ -8,6 +8,7 @@ and anything that finds the ring full, goes PyTorch's way.
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import struct
@@ -56,7 +57,12 @@ class _Channel:
             is_batch = threading.current_thread() is getattr(batches, "_thread", None)
             return (is_batch and self._send(tensor, worker * _STRIDE)) or reduce_tensor(tensor)
 
-        ForkingPickler.register(torch.Tensor, reduce)
+        # A loader may start two iterators, whose workers have the same numbers.
+        with contextlib.suppress(OSError):
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, worker)
+            if (worker + 1) * _STRIDE <= len(self.memory) and not self.memory[worker * _STRIDE + 8]:
+                self.memory[worker * _STRIDE + 8] = 1  # stays claimed after this worker has gone
+                ForkingPickler.register(torch.Tensor, reduce)
         if self._init is not None:
             self._init(worker)
 

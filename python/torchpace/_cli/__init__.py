@@ -1,13 +1,17 @@
 """The `torchpace` command. Each subcommand imports what it needs, so that most start at once."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
-from . import __version__
+from .. import __version__
+from .._text import printable
+from . import reports, run, traces
 
 
 def _selfcheck(args: argparse.Namespace) -> int:
-    from ._selfcheck import selfcheck
+    from .selfcheck import selfcheck
 
     return selfcheck(args.device)
 
@@ -18,7 +22,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"torchpace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-
+    for module in (run, reports, traces):
+        module.add_commands(commands)
     selfcheck = commands.add_parser(
         "selfcheck", help="check timings, overhead and prefetched bytes on this machine's GPU"
     )
@@ -29,4 +34,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    return int(args.command(args))
+    try:
+        return int(args.command(args))
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (OSError, ValueError) as error:
+        print(f"torchpace: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

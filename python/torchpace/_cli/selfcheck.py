@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from ._core import has_cuda_build
-from ._loader import prefetch
-from ._registry import Registry
-from ._text import table
+from .._core import has_cuda_build
+from .._loader import prefetch
+from .._registry import Registry
+from .._text import table
 
 
 class Result(NamedTuple):

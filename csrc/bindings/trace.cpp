@@ -1,0 +1,94 @@
+// The trace engine: a module of its own, which needs neither torch nor CUDA.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "trace/filter.h"
+#include "trace/summary.h"
+
+namespace torchpace::bindings {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using namespace trace;
+
+Progress reporting_to(const py::function& callback) {
+  return [&callback](uint64_t bytes) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    callback(bytes);
+  };
+}
+
+template <typename Work>
+auto released(Work work) {
+  try {
+    const py::gil_scoped_release no_gil;
+    return work();
+  } catch (const InputError& error) {
+    throw py::value_error(error.what());
+  } catch (const std::system_error& error) {
+    py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), error.what()));
+    throw py::error_already_set();
+  }
+}
+
+py::dict dict_of(const ScanResult& scan) {
+  return py::dict("events"_a = scan.events, "repairs"_a = scan.repairs,
+                  "salvaged"_a = scan.salvaged);
+}
+
+// Names go as bytes: in a trace that needed repairs they may be neither JSON nor UTF-8.
+py::list rows_of(const std::map<std::string, Tally>& tallies) {
+  py::list rows;
+  for (const auto& [name, tally] : tallies) {
+    rows.append(py::make_tuple(py::bytes(name), tally.count, tally.time));
+  }
+  return rows;
+}
+
+py::dict dict_of(const Summary& s) {
+  py::list streams, gaps, sync_events;
+  for (const auto& [id, t] : s.streams) {
+    streams.append(py::dict("device"_a = id.device, "stream"_a = id.stream, "used"_a = t.used,
+                            "kernels"_a = t.kernels, "copies"_a = t.copies, "memsets"_a = t.memsets,
+                            "bytes_copied"_a = t.bytes_copied, "waits"_a = t.waits,
+                            "syncs"_a = t.syncs, "busy"_a = t.busy));
+  }
+  for (const Gap& gap : s.gaps) {
+    gaps.append(
+        py::make_tuple(gap.start, gap.length, py::bytes(gap.host), py::bytes(gap.annotation)));
+  }
+  for (const auto& [kind, count] : s.sync_events)
+    sync_events.append(py::make_tuple(py::bytes(kind), count));
+  const py::dict times("span"_a = s.span, "busy"_a = s.busy, "compute"_a = s.compute,
+                       "copy"_a = s.copy, "communication"_a = s.communication,
+                       "copy_overlap"_a = s.copy_overlap,
+                       "communication_overlap"_a = s.communication_overlap);
+  const Tally& pageable = s.pageable_copies;
+  return py::dict(**dict_of(s.scan), "times"_a = times, "streams"_a = streams, "gaps"_a = gaps,
+                  "kernels"_a = rows_of(s.kernels), "host_syncs"_a = rows_of(s.host_syncs),
+                  "annotations"_a = rows_of(s.annotations), "sync_events"_a = sync_events,
+                  "pageable"_a = py::make_tuple(pageable.count, pageable.time, pageable.bytes));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_trace, module) {
+  module.def("filter", [](int input, int output, int scratch, decltype(TrimOptions::steps) steps,
+                          decltype(TrimOptions::window) window,
+                          decltype(TrimOptions::streams) streams, bool salvage, bool compress,
+                          const py::function& progress) {
+    const FilterOptions options{{steps, window, std::move(streams)}, salvage, compress};
+    const FilterResult result =
+        released([&] { return filter(input, output, scratch, options, reporting_to(progress)); });
+    return py::dict(**dict_of(result.scan), "removed"_a = result.removed);
+  });
+  module.def("summarize", [](int input, int scratch, size_t gaps, bool salvage,
+                             const py::function& progress) {
+    return dict_of(
+        released([&] { return summarize(input, scratch, gaps, salvage, reporting_to(progress)); }));
+  });
+}
+
+}  // namespace torchpace::bindings

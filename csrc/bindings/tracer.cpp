@@ -1,0 +1,227 @@
+// Watches one sampled step through Python's profiling hook: where its host time goes outside
+// PyTorch, which calls stall, and what its copies cost on the device. It runs no Python code of
+// its own, so it slows the step little and torch.compile never sees it.
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+
+namespace torchpace::bindings {
+namespace {
+
+using metrics::Mark;
+
+constexpr Ns kStall = 50'000;
+constexpr Ns kLongRun = 500'000;
+constexpr size_t kMostRecords = 1024;
+
+Ns cpu_time() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+std::string_view text_of(PyObject* object) {
+  const char* text = object != nullptr && PyUnicode_Check(object) ? PyUnicode_AsUTF8(object) : "";
+  if (text == nullptr) PyErr_Clear();
+  return text != nullptr ? text : "";
+}
+
+bool is_collective(std::string_view call) {
+  return call == "run_backward" || call == "barrier" || call.starts_with("alltoall") ||
+         call.find("allreduce") != std::string_view::npos ||
+         call.find("allgather") != std::string_view::npos ||
+         call.find("reduce_scatter") != std::string_view::npos ||
+         call.find("broadcast_coalesced") != std::string_view::npos || call == "broadcast";
+}
+
+class Tracer {
+ public:
+  struct Copy {
+    Mark begin;
+    Mark end;
+    py::object place = py::none();  // (file, line), if the call was slow
+  };
+
+  Tracer(py::type tensor_type, double seconds, py::object on_sync)
+      : on_sync(std::move(on_sync)),
+        tensor_type_(std::move(tensor_type)),
+        deadline_(now() + to_ns(seconds * 1e3)) {}
+
+  // Calls of torch's, or runs of bytecode with no call in them, that took long: (begin, end, name).
+  std::vector<std::tuple<double, double, std::string>> stalls;
+  // Long stretches with no sign of torch: (begin, end, the milliseconds spent off the CPU).
+  std::vector<std::tuple<double, double, double>> foreign;
+  std::vector<std::tuple<double, double, py::object>> syncs;  // (begin, end, (file, line))
+  std::vector<double> collectives;
+  std::vector<Copy> copies;
+  py::object on_sync;  // called after each explicit sync; returns (file, line)
+
+  // False once the step has gone on for too long to be one.
+  bool on_event(PyFrameObject* frame, int what, PyObject* argument) {
+    const Ns time = now();
+    const bool was_torch = !calls_.empty() && calls_.back().is_torch;
+    if (time - last_ >= kStall) on_stall(time, was_torch);
+    if (what == PyTrace_C_CALL) {
+      on_call(argument, time);
+    } else if (what == PyTrace_C_RETURN || what == PyTrace_C_EXCEPTION) {
+      on_return(time);
+    } else if (is_loader(frame)) {
+      loader_depth_ = std::max(loader_depth_ + (what == PyTrace_CALL ? 1 : -1), 0);
+    }
+    last_ = time;
+    return time < deadline_;
+  }
+
+  void end_run(Ns time) {
+    if (time - run_start_ >= kLongRun && foreign.size() < kMostRecords) {
+      foreign.emplace_back(to_ms(run_start_), to_ms(time), to_ms(run_waited_));
+    }
+    run_start_ = time;
+    run_waited_ = 0;
+  }
+
+ private:
+  struct Call {
+    const char* name;
+    bool is_torch;
+    bool is_copy;
+    Ns start;
+  };
+
+  static bool is_loader(PyFrameObject* frame) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    const bool found = text_of(code->co_filename).ends_with("dataloader.py");
+    Py_DECREF(code);
+    return found;
+  }
+
+  void on_stall(Ns time, bool was_torch) {
+    const Ns cpu = cpu_time();
+    const Ns waited = std::min(time - last_, (time - cpu) - off_cpu_);
+    off_cpu_ = time - cpu;
+    const bool is_bytecode = calls_.empty();  // which may be operators on tensors
+    if ((was_torch || is_bytecode) && stalls.size() < kMostRecords) {
+      stalls.emplace_back(to_ms(last_), to_ms(time), was_torch ? calls_.back().name : "");
+    }
+    if (loader_depth_ == 0 && (was_torch || is_bytecode)) {
+      end_run(last_);
+      run_start_ = time;
+    } else {
+      run_waited_ += std::max<Ns>(waited, 0);
+    }
+  }
+
+  void on_call(PyObject* callable, Ns time) {
+    Call call{"", false, false, time};
+    if (PyCFunction_Check(callable)) {
+      const auto* function = reinterpret_cast<PyCFunctionObject*>(callable);
+      PyObject* self = function->m_self;
+      const std::string_view name = call.name = function->m_ml->ml_name;
+      const bool on_tensor =
+          self != nullptr &&
+          PyObject_TypeCheck(self, reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+      const std::string_view module = text_of(function->m_module);
+      call.is_torch =
+          on_tensor || module == "torch" || module.starts_with("torch.") ||
+          (self != nullptr && std::string_view(Py_TYPE(self)->tp_name).starts_with("torch."));
+      if (call.is_torch && is_collective(name) && collectives.size() < kMostRecords) {
+        collectives.push_back(to_ms(time));
+      }
+      call.is_copy = on_tensor && (name == "to" || name == "cuda") && begin_copy(self);
+    }
+    if (call.is_torch && loader_depth_ == 0) end_run(time);
+    calls_.push_back(call);
+  }
+
+  void on_return(Ns time) {
+    if (calls_.empty()) return;  // it began before we did
+    const Call call = calls_.back();
+    calls_.pop_back();
+    if (call.is_copy) record(copies.back().end);
+    if (call.is_copy && time - call.start >= kStall) copies.back().place = hook("caller")();
+    if (call.is_torch && loader_depth_ == 0) end_run(run_start_ = time);
+    // An explicit sync is one however short it is, and sync debug mode does not report them all.
+    if (call.is_torch && std::string_view(call.name).ends_with("synchronize") &&
+        syncs.size() < kMostRecords) {
+      syncs.emplace_back(to_ms(call.start), to_ms(time), on_sync());
+    }
+  }
+
+  bool begin_copy(PyObject* tensor) {
+    if (copies.size() >= kMostRecords || !py::type::handle_of(tensor).is(tensor_type_) ||
+        !py::handle(tensor).attr("is_cpu").cast<bool>()) {
+      return false;
+    }
+    record(copies.emplace_back().begin);
+    return true;
+  }
+
+  static void record(Mark& mark) {
+    try {
+      mark.record();
+    } catch (const device::Error&) {  // NOLINT(bugprone-empty-catch): the timers report it
+    }
+  }
+
+  py::type tensor_type_;
+  Ns deadline_;
+  Ns last_ = now();
+  Ns run_start_ = last_;
+  Ns run_waited_ = 0;
+  Ns off_cpu_ = last_ - cpu_time();
+  int loader_depth_ = 0;
+  std::vector<Call> calls_;
+};
+
+// The hook's object, without a cast at each event. The hook keeps it alive.
+thread_local Tracer* tracer = nullptr;
+
+int on_event(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
+  bool goes_on = false;
+  try {
+    goes_on = tracer->on_event(frame, what, argument);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a sample is not worth a run
+  }
+  if (!goes_on) PyEval_SetProfile(nullptr, nullptr);
+  return 0;
+}
+
+bool is_hooked() { return PyThreadState_Get()->c_profilefunc == on_event; }
+
+}  // namespace
+
+void bind_tracer(py::module_& module) {
+  py::class_<Tracer>(module, "Tracer")
+      .def(py::init<py::type, double, py::object>())
+      .def("start",
+           [](const py::object& self) {
+             if (PyThreadState_Get()->c_profilefunc != nullptr) return false;  // someone else's
+             tracer = &self.cast<Tracer&>();
+             PyEval_SetProfile(on_event, self.ptr());
+             return true;
+           })
+      // For code that saves sys.getprofile() and puts it back: that ends the sample.
+      .def("__call__", [](Tracer&, const py::args&) { PyEval_SetProfile(nullptr, nullptr); })
+      .def("stop",
+           [](Tracer& self) {
+             const bool was_hooked = is_hooked() && tracer == &self;
+             if (was_hooked) PyEval_SetProfile(nullptr, nullptr);
+             self.on_sync = py::none();  // ends a cycle that the collector cannot see
+             self.end_run(now());
+             return was_hooked;
+           })
+      .def_readonly("stalls", &Tracer::stalls)
+      .def_readonly("foreign", &Tracer::foreign)
+      .def_readonly("syncs", &Tracer::syncs)
+      .def_readonly("collectives", &Tracer::collectives)
+      .def("copies", [](const Tracer& self) {
+        std::vector<std::tuple<MomentMs, MomentMs, py::object>> copies;
+        for (const auto& [begin, end, place] : self.copies) {
+          if (begin.event && end.event)
+            copies.emplace_back(moment_of(begin), moment_of(end), place);
+        }
+        return copies;
+      });
+}
+
+}  // namespace torchpace::bindings

@@ -1,0 +1,138 @@
+#include "shards/reader.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+#include <system_error>
+
+namespace torchpace::shards {
+namespace {
+
+constexpr uint64_t kRecordBytes = 8;
+constexpr uint64_t kSmallestSample = 1024;  // a header, and the JSON member's one record
+
+class File {
+ public:
+  explicit File(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "opening " + path);
+  }
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() { close(descriptor_); }
+
+  // As much of the range as the file has, which is also all that is allocated.
+  std::string_view read(uint64_t offset, uint64_t size, Bytes& buffer) const {
+    struct stat status{};
+    if (fstat(descriptor_, &status) != 0) throw std::system_error(errno, std::generic_category());
+    const auto length = static_cast<uint64_t>(status.st_size);
+    size = std::min(size, length - std::min(offset, length));
+    if (buffer.size < size) buffer = Bytes(size + size / 8);
+    size_t done = 0;
+    while (done < size) {
+      const ssize_t added = pread(descriptor_, buffer.data.get() + done, size - done,
+                                  static_cast<off_t>(offset + done));
+      if (added < 0 && errno == EINTR) continue;
+      if (added < 0) throw std::system_error(errno, std::generic_category(), "reading");
+      if (added == 0) break;
+      done += static_cast<size_t>(added);
+    }
+    return buffer.view().substr(0, done);
+  }
+
+ private:
+  int descriptor_;
+};
+
+uint32_t little_endian(std::string_view bytes, size_t at) {
+  uint32_t value = 0;
+  for (size_t i = 4; i-- > 0;) value = value << 8 | static_cast<uint8_t>(bytes[at + i]);
+  return value;
+}
+
+void load(Block& block, const File& index, Bytes& buffer) {
+  if (block.count > block.size / kSmallestSample ||
+      uint64_t{block.first_wanted} + block.wanted > block.count) {
+    throw Damage("the index is not valid");
+  }
+  Bytes record_buffer;
+  const std::string_view records =
+      index.read(block.records_offset, block.count * kRecordBytes, record_buffer);
+  if (records.size() != block.count * kRecordBytes) throw Damage("the index is truncated");
+  const auto size_of = [&](uint32_t i) { return little_endian(records, i * kRecordBytes); };
+  uint64_t before = 0, wanted = 0, total = 0;
+  for (uint32_t i = 0; i < block.count; ++i) {
+    total += size_of(i);
+    if (i < block.first_wanted) before = total;
+    if (i < block.first_wanted + block.wanted) wanted = total - before;
+  }
+  if (total != block.size) throw Damage("the sizes in the index do not add up");
+
+  std::string_view bytes = File(block.shard).read(block.offset + before, wanted, buffer);
+  uint64_t budget = block.unpacked_size;
+  for (uint32_t i = block.first_wanted; i < block.first_wanted + block.wanted; ++i) {
+    Block::Sample& sample = block.samples.emplace_back();
+    const std::string_view own = bytes.substr(0, size_of(i));
+    bytes.remove_prefix(own.size());
+    try {
+      if (own.size() < size_of(i)) throw Damage("the shard is truncated");
+      if (checksum(own) != little_endian(records, i * kRecordBytes + 4)) {
+        throw Damage("its bytes do not match the checksum in the index");
+      }
+      sample.members = read_members(own, budget);
+    } catch (const Damage& damage) {
+      sample.error = damage.what();
+    }
+  }
+}
+
+}  // namespace
+
+Reader::Reader(std::string index, size_t threads) {
+  shared_->index = std::move(index);
+  for (size_t i = 0; i < threads; ++i) std::thread(run, shared_).detach();
+}
+
+Reader::~Reader() {
+  const std::scoped_lock lock(shared_->mutex);
+  shared_->closing = true;
+  shared_->work.notify_all();
+}
+
+void Reader::submit(std::shared_ptr<Block> block) {
+  const std::scoped_lock lock(shared_->mutex);
+  shared_->queue.push_back(std::move(block));
+  shared_->work.notify_one();
+}
+
+void Reader::wait(const Block& block, std::chrono::milliseconds timeout) {
+  std::unique_lock lock(shared_->mutex);
+  shared_->progress.wait_for(lock, timeout, [&] { return block.is_done.load(); });
+}
+
+void Reader::run(const std::shared_ptr<Shared>& shared) {
+  pthread_setname_np(pthread_self(), "torchpace-shard");
+  std::optional<File> index;
+  Bytes buffer;
+  for (std::unique_lock lock(shared->mutex);;) {
+    shared->work.wait(lock, [&] { return !shared->queue.empty() || shared->closing; });
+    if (shared->closing) return;
+    const auto block = std::move(shared->queue.front());
+    shared->queue.pop_front();
+    lock.unlock();
+    try {
+      if (!index) index.emplace(shared->index);
+      load(*block, *index, buffer);
+    } catch (const std::exception& error) {
+      block->error = error.what();
+    }
+    lock.lock();
+    block->is_done = true;
+    shared->progress.notify_all();
+  }
+}
+
+}  // namespace torchpace::shards

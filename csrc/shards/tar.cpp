@@ -1,0 +1,140 @@
+#include "shards/tar.h"
+
+#define ZLIB_CONST
+#include <zlib.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <optional>
+
+namespace torchpace::shards {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr size_t kRecord = 512;
+constexpr size_t kNameBytes = 100;
+constexpr size_t kSizeAt = 124;
+constexpr size_t kTrial = 8 << 10;
+constexpr size_t kLargest = size_t{1} << 31;
+constexpr uint64_t kDeflateAtMost = 1032;  // the format cannot shrink anything more
+
+size_t padded(size_t size) { return (size + kRecord - 1) / kRecord * kRecord; }
+
+const Bytef* as_input(std::string_view bytes) {
+  return reinterpret_cast<const Bytef*>(bytes.data());
+}
+
+// Empty unless the result has at most `most` bytes.
+std::optional<std::string> gzip(std::string_view bytes, size_t most) {
+  z_stream stream{};
+  if (deflateInit2(&stream, 5, Z_DEFLATED, 16 + MAX_WBITS, 8, Z_DEFAULT_STRATEGY) != Z_OK) {
+    throw std::bad_alloc();
+  }
+  const std::unique_ptr<z_stream, decltype(&deflateEnd)> ender(&stream, deflateEnd);
+  std::string packed(most, '\0');
+  stream.next_in = as_input(bytes);
+  stream.avail_in = static_cast<uInt>(bytes.size());
+  stream.next_out = reinterpret_cast<Bytef*>(packed.data());
+  stream.avail_out = static_cast<uInt>(most);
+  if (deflate(&stream, Z_FINISH) != Z_STREAM_END) return std::nullopt;
+  packed.resize(stream.total_out);
+  return packed;
+}
+
+std::optional<std::string> gzip_if_worth_it(std::string_view bytes) {
+  if (bytes.size() <= kRecord) return std::nullopt;  // it takes a whole record either way
+  if (bytes.size() > 4 * kTrial &&
+      !gzip(bytes.substr(bytes.size() / 2, kTrial), kTrial * 97 / 100)) {
+    return std::nullopt;
+  }
+  return gzip(bytes, bytes.size() / 10 * 9);
+}
+
+void take(uint64_t& budget, uint64_t size) {
+  if (size > budget) throw Damage("it is larger than the index says");
+  budget -= size;
+}
+
+Bytes gunzip(std::string_view packed, uint64_t& budget) {
+  if (packed.size() < 18) throw Damage("a member is no gzip");
+  uint64_t size = 0;
+  for (size_t i = 1; i <= 4; ++i)
+    size = size << 8 | static_cast<uint8_t>(packed[packed.size() - i]);
+  if (size > kDeflateAtMost * packed.size()) throw Damage("a member's size is impossible");
+  take(budget, size);
+  Bytes bytes(size);
+  z_stream stream{};
+  if (inflateInit2(&stream, 16 + MAX_WBITS) != Z_OK) throw std::bad_alloc();
+  const std::unique_ptr<z_stream, decltype(&inflateEnd)> ender(&stream, inflateEnd);
+  inflateValidate(&stream, 0);  // the sample's own checksum has covered these bytes
+  stream.next_in = as_input(packed);
+  stream.avail_in = static_cast<uInt>(packed.size());
+  stream.next_out = reinterpret_cast<Bytef*>(bytes.data.get());
+  stream.avail_out = static_cast<uInt>(size);
+  if (inflate(&stream, Z_FINISH) != Z_STREAM_END || stream.total_out != size) {
+    throw Damage("a member does not decompress");
+  }
+  return bytes;
+}
+
+}  // namespace
+
+uint32_t checksum(std::string_view bytes) {
+  return static_cast<uint32_t>(crc32_z(0, as_input(bytes), bytes.size()));
+}
+
+void append_member(std::string& tar, std::string_view name, std::string_view bytes, bool compress) {
+  if (name.size() + 3 >= kNameBytes || bytes.size() >= kLargest) {
+    throw std::length_error("a member's name or content is too long");
+  }
+  const auto packed = compress ? gzip_if_worth_it(bytes) : std::nullopt;
+  if (packed) bytes = *packed;
+  std::string header(kRecord, '\0');
+  const auto put = [&](size_t at, std::string_view text) { text.copy(&header[at], text.size()); };
+  put(0, name);
+  if (packed) put(name.size(), ".gz");
+  put(kNameBytes,
+      "0000644\0"
+      "0000000\0"
+      "0000000"sv);  // mode, owner and group
+  std::snprintf(&header[kSizeAt], 12, "%011o", static_cast<unsigned>(bytes.size()));
+  put(136, "00000000000\0        0"sv);  // time, the checksum as blanks, and "a regular file"
+  put(257,
+      "ustar\0"
+      "00"sv);
+  const auto add = [](unsigned sum, char c) { return sum + static_cast<uint8_t>(c); };
+  std::snprintf(&header[148], 7, "%06o",
+                std::accumulate(header.begin(), header.end(), 0U, add) & 0777777);
+  tar.append(header).append(bytes);
+  tar.resize(padded(tar.size()));
+}
+
+std::vector<Member> read_members(std::string_view tar, uint64_t& budget) {
+  std::vector<Member> members;
+  while (!tar.empty()) {
+    size_t size = 0;
+    const char* digits = tar.data() + std::min(kSizeAt, tar.size());
+    if (tar.size() < kRecord || std::from_chars(digits, digits + 11, size, 8).ec != std::errc() ||
+        padded(size) > tar.size() - kRecord) {
+      throw Damage("a member's header is not valid");
+    }
+    std::string_view field(tar.data(), strnlen(tar.data(), kNameBytes));
+    field.remove_prefix(field.find('.') + 1);
+    const std::string_view content = tar.substr(kRecord, size);
+    if (field.ends_with(".gz")) {
+      members.push_back({std::string(field.substr(0, field.size() - 3)), gunzip(content, budget)});
+    } else {
+      take(budget, size);
+      members.push_back({std::string(field), Bytes(size)});
+      content.copy(members.back().bytes.data.get(), size);
+    }
+    tar.remove_prefix(kRecord + padded(size));
+  }
+  return members;
+}
+
+}  // namespace torchpace::shards

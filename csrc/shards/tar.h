@@ -1,0 +1,41 @@
+// A sample as bytes of a tar file: plain ustar members, each gzipped or not. docs/shards.md has
+// more.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace torchpace::shards {
+
+// Bytes that are not what was packed.
+struct Damage : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Bytes {
+  std::unique_ptr<char[]> data;
+  size_t size = 0;
+
+  explicit Bytes(size_t size = 0)
+      : data(std::make_unique_for_overwrite<char[]>(size + 1)), size(size) {}
+  std::string_view view() const { return {data.get(), size}; }
+};
+
+struct Member {
+  std::string field;  // its name, without the sample's key and any ".gz"
+  Bytes bytes;
+};
+
+uint32_t checksum(std::string_view bytes);
+
+// Appends a member to `tar`. With `compress`, it is gzipped where that saves a tenth or more.
+void append_member(std::string& tar, std::string_view name, std::string_view bytes, bool compress);
+
+// Throws Damage, also where the members would come to more than `budget` bytes, which it lowers.
+std::vector<Member> read_members(std::string_view tar, uint64_t& budget);
+
+}  // namespace torchpace::shards

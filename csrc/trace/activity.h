@@ -1,0 +1,54 @@
+// What ran where and when: all that the summary needs from the one parse.
+#pragma once
+
+#include <set>
+
+#include "trace/spool.h"
+#include "trace/summary.h"
+#include "trace/tables.h"
+
+namespace torchpace::trace {
+
+struct Interval {
+  Ns start = 0;
+  Ns end = 0;
+};
+
+struct Work : Interval {
+  enum class Kind : uint8_t { kCompute, kCopy, kCommunication };
+  int64_t correlation = 0;
+  StreamSummary* stream = nullptr;
+  Kind kind = Kind::kCompute;
+};
+
+struct HostSlice : Interval {
+  int64_t correlation = 0;
+  uint32_t name = 0;
+  uint32_t lane = 0;
+  Category category = Category::kOther;
+};
+
+// Counts into the summary as it goes, and keeps the intervals for later.
+class Activity : public Visitor {
+ public:
+  Activity(Summary& summary, int scratch) : host(scratch), summary_(summary) {}
+
+  void on_event(const Event& event, const Extent& extent) override;
+
+  std::vector<Work> work;
+  Spool<HostSlice> host;
+  Interner names;
+  Lanes lanes;
+  std::set<uint32_t> launching_lanes;
+  std::set<uint32_t> autograd_lanes;
+  std::map<uint32_t, Tally> kernels;  // by name
+  Ns first_time = INT64_MAX;
+
+ private:
+  void add_work(const Event& event, Category category, std::optional<Interval> time);
+  void add_host(const Event& event, Category category, Interval time);
+
+  Summary& summary_;
+};
+
+}  // namespace torchpace::trace

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "trace/scanner.h"
+
+namespace torchpace::trace {
+
+struct Tally {
+  uint64_t count = 0;
+  Ns time = 0;
+  uint64_t bytes = 0;
+};
+
+struct StreamSummary {
+  uint64_t kernels = 0;
+  uint64_t copies = 0;
+  uint64_t memsets = 0;
+  uint64_t bytes_copied = 0;
+  uint64_t waits = 0;
+  uint64_t syncs = 0;
+  Ns busy = 0;
+  bool used = false;
+};
+
+struct Gap {
+  Ns start = 0;  // from the trace's first event
+  Ns length = 0;
+  std::string host;        // the innermost host event that covers half of it, else the largest part
+  std::string annotation;  // the innermost annotation that covers half of it
+};
+
+// Names are as they stand in the file, escapes included. Times are unions, except in tallies.
+struct Summary {
+  ScanResult scan;
+  Ns span = 0;
+  Ns busy = 0;
+  Ns compute = 0;
+  Ns copy = 0;
+  Ns communication = 0;
+  Ns copy_overlap = 0;  // with compute
+  Ns communication_overlap = 0;
+  std::map<StreamId, StreamSummary> streams;
+  std::map<std::string, Tally> kernels;
+  std::map<std::string, Tally> host_syncs;
+  std::map<std::string, Tally> annotations;  // the time is the GPU's, for the work launched inside
+  std::map<std::string, uint64_t> sync_events;
+  Tally pageable_copies;
+  std::vector<Gap> gaps;
+};
+
+Summary summarize(int input, int scratch, size_t max_gaps, bool salvage, const Progress& progress);
+
+}  // namespace torchpace::trace

@@ -1,0 +1,73 @@
+// Compact tables for what traces repeat millions of times.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+namespace torchpace::trace {
+
+// Numbers each distinct text, from zero.
+class Interner {
+ public:
+  uint32_t number_of(std::string_view text) {
+    if (last_ < texts_.size() && texts_[last_] == text) return last_;
+    if (const auto found = numbers_.find(text); found != numbers_.end())
+      return last_ = found->second;
+    last_ = size();
+    numbers_.emplace(texts_.emplace_back(text), last_);
+    return last_;
+  }
+  const std::string& text_of(uint32_t number) const { return texts_[number]; }
+  uint32_t size() const { return static_cast<uint32_t>(texts_.size()); }
+
+ private:
+  std::deque<std::string> texts_;
+  std::unordered_map<std::string_view, uint32_t> numbers_;
+  uint32_t last_ = 0;
+};
+
+// Numbers each (pid, tid), and each pid. "7" and 7 are the same.
+class Lanes {
+ public:
+  uint32_t number_of(std::string_view pid, std::string_view tid) {
+    if (pid == last_pid_ && tid == last_tid_ && !processes_of_.empty()) return last_;
+    last_pid_ = pid;
+    last_tid_ = tid;
+    last_ = lanes_.number_of(key_.assign(pid).append(1, '\0').append(tid));
+    if (last_ == processes_of_.size()) processes_of_.push_back(processes_.number_of(pid));
+    return last_;
+  }
+  uint32_t process_of(uint32_t lane) const { return processes_of_[lane]; }
+
+ private:
+  Interner lanes_;
+  Interner processes_;
+  std::deque<uint32_t> processes_of_;
+  std::string last_pid_, last_tid_, key_;
+  uint32_t last_ = 0;
+};
+
+// A set of (group, id). Ids come in dense runs, so it keeps a bit for each.
+class IdSet {
+ public:
+  void insert(uint32_t group, int64_t id) { words_[{group, id >> 6}] |= uint64_t{1} << (id & 63); }
+  bool contains(uint32_t group, int64_t id) const {
+    const auto found = words_.find({group, id >> 6});
+    return found != words_.end() && (found->second >> (id & 63) & 1) != 0;
+  }
+
+ private:
+  using Key = std::pair<uint32_t, int64_t>;
+  struct Hash {
+    size_t operator()(const Key& key) const noexcept {
+      return static_cast<size_t>(key.second) + size_t{key.first} * 0x9E3779B97F4A7C15;
+    }
+  };
+  std::unordered_map<Key, uint64_t, Hash> words_;
+};
+
+}  // namespace torchpace::trace

@@ -1,0 +1,106 @@
+"""`torchpace trace summary` and `torchpace trace filter`."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._text import printable
+
+
+def _steps(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d+)(?:[-:](\d+))?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 3 or 3-5")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _window(text: str) -> tuple[float, float]:
+    if not (found := re.fullmatch(r"(\d+\.?\d*)[-:](\d+\.?\d*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 100-250")
+    return float(found[1]), float(found[2])
+
+
+def _streams(text: str) -> list[tuple[int, int]]:
+    found = [re.fullmatch(r"(?:(\d+):)?(\d+)", part.strip()) for part in text.split(",")]
+    if not all(found):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 7,20 or 0:7,1:7")
+    return [(int(match[1] or -1), int(match[2])) for match in found if match]
+
+
+def _traces_in(folder: Path) -> list[Path]:
+    paths = [
+        path
+        for path in folder.iterdir()
+        if path.name.lower().endswith((".json", ".gz")) and not path.name.startswith(".")
+    ]
+    if not paths:
+        raise ValueError(f"{folder} holds no .json or .json.gz file")
+    return sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name))
+
+
+def _for_each(args: argparse.Namespace, work: Callable[[Path], Any], separator: str) -> int:
+    """In a folder, one bad file does not stop the others."""
+    if not args.input.is_dir():
+        result = work(args.input)
+        print(json.dumps(result.to_dict(), indent=1) if args.json else result)
+        return 0
+    results, status = {}, 0
+    for path in _traces_in(args.input):
+        try:
+            result = work(path)
+        except (OSError, ValueError) as error:
+            print(f"torchpace: {printable(str(error))}", file=sys.stderr)
+            status = 2
+            continue
+        results[path.name] = result.to_dict()
+        if not args.json:
+            print(f"{printable(path.name)}:{separator}{result}{separator.strip(' ')}", flush=True)
+    if args.json:
+        print(json.dumps(results, indent=1))
+    return status
+
+
+def _summary(args: argparse.Namespace) -> int:
+    from ..trace import summarize
+
+    return _for_each(args, lambda path: summarize(path, top=args.top, salvage=args.salvage), "\n")
+
+
+def _filter(args: argparse.Namespace) -> int:
+    from ..trace import filter_streams
+
+    def work(path: Path) -> Any:
+        in_folder = args.input.is_dir() or args.output.is_dir()
+        options = {
+            name: getattr(args, name) for name in ("steps", "window_ms", "streams", "salvage")
+        }
+        return filter_streams(
+            path, args.output / path.name if in_folder else args.output, **options
+        )
+
+    return _for_each(args, work, " ")
+
+
+def add_commands(commands: Any) -> None:
+    trace = commands.add_parser("trace", help="clean or summarize profiler traces")
+    actions = trace.add_subparsers(required=True, metavar="action")
+    summary = actions.add_parser("summary", help="say where the GPU's time went")
+    clean = actions.add_parser("filter", help="remove clutter, repair the JSON, and trim")
+    for action, command in ((summary, _summary), (clean, _filter)):
+        action.add_argument("input", type=Path, help="a trace, plain or gzip, or a folder of them")
+        action.add_argument("--json", action="store_true", help="print JSON")
+        action.add_argument(
+            "--salvage", action="store_true", help="take the whole events of a damaged trace"
+        )
+        action.set_defaults(command=command)
+    summary.add_argument("--top", type=int, default=10, help="kernels and gaps to list (10)")
+    clean.add_argument("output", type=Path, help="a file, compressed if .gz, or a folder")
+    when = clean.add_mutually_exclusive_group()
+    when.add_argument("--steps", type=_steps, metavar="3-5", help="keep these profiler steps")
+    when.add_argument(
+        "--window-ms", type=_window, metavar="100-250", help="keep this time, from the first event"
+    )
+    clean.add_argument("--streams", type=_streams, metavar="7,1:20", help="keep these streams")

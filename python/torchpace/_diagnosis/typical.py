@@ -1,0 +1,35 @@
+"""One step to draw."""
+
+from .._report import Bar, TypicalStep
+from .recording import Recording
+from .stages import DRY_MS, segments, steady_steps
+
+_MOST_BARS = 300
+
+
+def typical_step(recording: Recording, idle_by_timer: dict[str, float]) -> TypicalStep | None:
+    """The step of median length. Each lane starts when it began the step."""
+    steps = sorted(steady_steps(recording), key=lambda step: step.ms)
+    if not steps:
+        return None
+    step = steps[len(steps) // 2]
+    host_start, gpu_start = step.begin[0], step.begin[1] or 0.0
+    # Where the lag is short, both lanes share the host's clock, so that it shows.
+    origin = host_start if gpu_start - host_start <= step.ms else gpu_start
+    spans = sorted(step.spans, key=lambda span: span.begin[0] - span.end[0])[:_MOST_BARS]
+    host = [Bar(name, begin[0] - host_start, end[0] - host_start) for name, begin, end in spans]
+    gpu = [
+        Bar(name, begin[1] - origin, end[1] - origin)
+        for name, begin, end in spans
+        if step.on_gpu and begin[1] is not None and end[1] is not None
+    ]
+    idle, left = [], dict(idle_by_timer)
+    for segment in segments(step) if step.on_gpu else ():
+        length = min(segment.exposed, left.get(segment.timer, 0.0))
+        if length > DRY_MS:
+            left[segment.timer] -= length
+            start = segment.begin[1] - origin
+            idle.append(Bar(segment.timer, start, start + length))
+    end = (step.end[1] or 0.0) - origin if step.on_gpu else step.ms
+    lag_ms = gpu_start - host_start if step.on_gpu else None
+    return TypicalStep(max(end, step.end[0] - host_start), lag_ms, host, gpu, idle[:_MOST_BARS])

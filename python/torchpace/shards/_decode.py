@@ -1,0 +1,93 @@
+"""The members of a tar file as the sample that they were made from."""
+
+import collections
+import functools
+import io
+import json
+import math
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+Buffer = bytearray | memoryview
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(raw: bytes) -> tuple[Any, tuple[int, ...], int, bool]:
+    file, npy = io.BytesIO(raw), np.lib.format
+    read = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    shape, is_fortran, dtype = read(file)
+    return dtype, shape, math.prod(shape), is_fortran
+
+
+def _array(data: Buffer) -> Any:
+    """It shares the buffer. `frombuffer` refuses objects, so nothing is ever unpickled."""
+    if data[6] >= 3:  # field names outside Latin-1
+        return np.load(io.BytesIO(data), allow_pickle=False)
+    start = (
+        10 + data[8] + (data[9] << 8) if data[6] == 1 else 12 + int.from_bytes(data[8:12], "little")
+    )
+    dtype, shape, count, is_fortran = _header(bytes(data[:start]))
+    if not dtype.itemsize:
+        return np.empty(shape, dtype)
+    return np.frombuffer(data, dtype, count, start).reshape(shape, order="F" if is_fortran else "C")
+
+
+@functools.lru_cache(maxsize=256)
+def _namedtuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """The program's own class if it is loaded, and else one like it. Nothing is imported."""
+    known = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    if (
+        isinstance(known, type)
+        and issubclass(known, tuple)
+        and getattr(known, "_fields", 0) == fields
+    ):
+        return known
+    like: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    like.__reduce__ = lambda self: (_make, (module, name, fields, list(self)))
+    return like
+
+
+def _make(module: str, name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
+    return tuple.__new__(_namedtuple(module, name, fields), items)
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._members: dict[str, Buffer] = {}
+        self._parse = json.JSONDecoder(object_hook=self._revive).raw_decode
+
+    def decode(self, members: dict[str, Buffer]) -> Any:
+        self._members = members
+        return self._parse(str(members["json"], "utf-8"))[0]
+
+    def _revive(self, node: dict[str, Any]) -> Any:
+        tag = node.get("$")
+        if tag is None:
+            return node
+        data: Any = self._members[node["member"]] if "member" in node else None
+        if tag in ("tensor", "array", "scalar"):
+            array = np.array(node["value"], node["type"]) if data is None else _array(data)
+            if tag != "tensor":
+                return array if tag == "array" else array[()]
+            if "dtype" not in node:
+                return torch.from_numpy(array)
+            return torch.from_numpy(array).view(vars(torch)[node["dtype"]])
+        match tag:
+            case "tuple":
+                return tuple(node["items"])
+            case "bytes" | "bytearray":
+                return bytes(data) if tag == "bytes" else bytearray(data)
+            case "str":
+                return str(data, "utf-8", "surrogatepass")
+            case "float" | "complex":
+                return float(node["text"]) if tag == "float" else complex(node["text"])
+            case "dict" | "OrderedDict":
+                return (dict if tag == "dict" else collections.OrderedDict)(node["items"])
+            case "namedtuple":
+                return _make(node["module"], node["name"], tuple(node["fields"]), node["items"])
+        raise ValueError(f"it has the unknown tag {tag!r}")

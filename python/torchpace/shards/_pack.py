@@ -1,0 +1,145 @@
+"""pack."""
+
+import collections
+import contextlib
+import itertools
+import os
+import random
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from .. import _checks, _shards
+from .._progress import Progress
+from ._encode import Compress, members_of
+from ._layout import key_of
+from ._writer import Writer
+
+_SHUFFLE_BUFFER_BYTES = 512 << 20
+
+Members = list[tuple[str, bytes, bool]]
+Packed = tuple[bytes, int, int]  # the tar bytes, their checksum, and the members' own size
+
+
+def _packed(members: Members, position: int) -> Packed:
+    named = [(f"{key_of(position)}.{field}", data, compress) for field, data, compress in members]
+    return *_shards.write_sample(named), sum(len(data) for _, data, _ in members)
+
+
+class _Packing(Dataset[Packed]):
+    def __init__(self, dataset: Any, order: Any, compress: Compress) -> None:
+        self._dataset = dataset
+        self._order = order
+        self._compress = compress
+
+    def __getitem__(self, position: int) -> Packed:
+        index = int(self._order[position])
+        return _packed(members_of(self._dataset[index], index, self._compress), position)
+
+
+def _from_map(
+    dataset: Any, start: int, seed: int | None, workers: int, compress: Compress
+) -> Iterator[Packed]:
+    count = len(dataset)
+    order = range(count) if seed is None else np.random.RandomState(seed).permutation(count)
+    loader = DataLoader(
+        _Packing(dataset, order, compress),
+        batch_size=8,
+        sampler=range(start, count),
+        num_workers=workers,
+        collate_fn=list,
+        generator=torch.Generator().manual_seed(start),  # leaves the global generator alone
+    )
+    for batch in loader:
+        yield from batch
+
+
+def _shuffled(samples: Iterator[Members], seed: int) -> Iterator[Members]:
+    rng, size = random.Random(seed), 0
+    buffer: list[Members] = []
+
+    def size_of(members: Members) -> int:
+        return sum(len(data) + 200 for _, data, _ in members)
+
+    for members in samples:
+        buffer.append(members)
+        size += size_of(members)
+        while size > _SHUFFLE_BUFFER_BYTES:
+            chosen = rng.randrange(len(buffer))
+            buffer[chosen], buffer[-1] = buffer[-1], buffer[chosen]
+            size -= size_of(buffer[-1])
+            yield buffer.pop()
+    rng.shuffle(buffer)
+    yield from buffer
+
+
+def _from_iterable(
+    dataset: Iterable[Any], start: int, seed: int | None, workers: int, compress: Compress
+) -> Iterator[Packed]:
+    """Read by this thread alone, since nothing says that it can be split; compressed by others."""
+    samples = (members_of(sample, number, compress) for number, sample in enumerate(dataset))
+    ordered = enumerate(samples if seed is None else _shuffled(samples, seed))
+    if sum(1 for _ in itertools.islice(ordered, start)) < start:
+        raise ValueError(
+            f"pack: {start:,} samples are packed already, and the dataset now has fewer"
+        )
+    pending: collections.deque[Future[Packed]] = collections.deque()
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        for position, members in ordered:
+            pending.append(pool.submit(_packed, members, position))
+            if len(pending) > 4 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def pack(
+    dataset: Any,
+    folder: str | os.PathLike[str],
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    workers: int | None = None,
+    compress: Compress = True,
+    shard_bytes: int = 256 << 20,
+    progress: bool | None = None,
+) -> int:
+    """Writes a dataset as shards, or finishes an interrupted pack. Returns the number of samples.
+
+    Each sample is read once, so random augmentation in the dataset is frozen: move it to
+    ShardDataset's `transform`.
+
+    shuffle: pack in a random order, which mixes a sorted dataset better than reading can.
+    workers: processes that read a map dataset, or threads that compress an iterable one.
+    compress: gzip what shrinks by it; or False; or a dict that says so for fields, by dotted path.
+    """
+    is_map = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    is_map = is_map and not isinstance(dataset, IterableDataset)
+    if isinstance(dataset, str | bytes | dict) or not (is_map or isinstance(dataset, Iterable)):
+        raise TypeError(f"pack: {reprlib.repr(dataset)} is no dataset; write pack(dataset, folder)")
+    if not isinstance(compress, bool | Mapping):
+        raise TypeError(
+            f'pack: compress must be a bool or like {{"mask": False}}, not {compress!r}'
+        )
+    if workers is None:
+        workers = min(len(os.sched_getaffinity(0)), 16)
+    workers = _checks.integer("pack", "workers", workers, 0)
+    shard_bytes = _checks.integer("pack", "shard_bytes", shard_bytes, 1)
+    used_seed = _checks.integer("pack", "seed", seed, 0) % 2**32 if shuffle else None
+    length = len(dataset) if is_map else None
+    settings = {"dataset": type(dataset).__name__, "samples": length, "shuffle_seed": used_seed}
+
+    with contextlib.closing(Writer(Path(folder), settings, shard_bytes)) as writer:
+        read = _from_map if is_map else _from_iterable
+        with Progress("pack", length, "sample", progress) as bar:
+            bar.add(writer.samples)
+            for packed in read(dataset, writer.samples, used_seed, workers, compress):
+                writer.add(*packed)
+                bar.add()
+        writer.finish()
+        return writer.samples

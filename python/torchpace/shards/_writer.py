@@ -1,0 +1,159 @@
+"""Writes shards so that a pack that is killed can go on from its last whole one."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .. import _checks, _plain
+from .._files import replacing
+from ._layout import BLOCK, INDEX, JOURNAL, MANIFEST, RECORD, VERSION, manifest_of, shard_name
+
+_JOURNAL_FORMAT = "torchpace.packing"
+_BLOCKS, _RECORDS = "packing.blocks", "packing.records"
+_BLOCK_BYTES = 2 << 20
+_END_OF_TAR = bytes(1024)
+_OUR_PARTIAL = re.compile(rf"\.({JOURNAL}|{INDEX}|{MANIFEST})\.[0-9a-f]{{8}}\.partial")
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+class Writer:
+    """The journal lists the shards that are whole. The manifest, written last, makes it a pack."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any], shard_bytes: int) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._shard_bytes = shard_bytes
+        self._files: list[BinaryIO] = []
+        self._shards: list[dict[str, Any]] = []
+        self._tar: BinaryIO | None = None
+        self._in_shard = self._in_block = self._block_start = self._unpacked = 0
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+        self.samples: int = sum(shard["samples"] for shard in self._shards)
+
+    def _open(self) -> None:
+        folder = self._folder
+        folder.mkdir(parents=True, exist_ok=True)
+        names = [name for name in os.listdir(folder) if not _OUR_PARTIAL.fullmatch(name)]
+        if MANIFEST in names or (names and JOURNAL not in names and names != [_RECORDS]):
+            what = "a finished pack" if MANIFEST in names else f"other files, such as {names[0]!r}"
+            raise FileExistsError(f"pack: {folder} holds {what}; pass a new or empty folder")
+        self._records = self._keep((folder / _RECORDS).open("ab"))
+        try:
+            fcntl.lockf(self._records, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise RuntimeError(
+                f"pack: another process is packing {folder}; pack on one rank"
+            ) from None
+        except OSError:  # a file system without locks
+            pass
+        blocks = self._resume() if JOURNAL in names else 0
+        self._write_journal(blocks)
+        self._blocks = self._keep((folder / _BLOCKS).open("ab"))
+        samples = sum(shard["samples"] for shard in self._shards)
+        for file, size in (
+            (self._blocks, blocks * BLOCK.itemsize),
+            (self._records, samples * RECORD.itemsize),
+        ):
+            if file.seek(0, os.SEEK_END) < size:
+                raise ValueError(f"pack: {file.name} is too short to resume; empty the folder")
+            file.seek(file.truncate(size))
+
+    def _keep(self, file: BinaryIO) -> BinaryIO:
+        self._files.append(file)
+        return file
+
+    def _resume(self) -> int:
+        journal = _plain.read_json("pack", self._folder / JOURNAL)
+        _checks.versioned("pack", journal, _JOURNAL_FORMAT, VERSION, f"our own {JOURNAL}")
+        if journal["settings"] != self._settings and journal["shards"]:
+            raise ValueError(
+                f"pack: {self._folder} holds an unfinished pack with {journal['settings']}, and "
+                f"this one has {self._settings}; pass the same, or another folder"
+            )
+        self._shards = journal["shards"]
+        for shard in self._shards:
+            path = self._folder / shard["name"]
+            if not path.is_file() or path.stat().st_size != shard["bytes"]:
+                raise ValueError(f"pack: {path} has changed since it was packed; empty the folder")
+        return int(journal["blocks"])
+
+    def _write_journal(self, blocks: int) -> None:
+        fields = {"settings": self._settings, "blocks": blocks, "shards": self._shards}
+        with replacing(self._folder / JOURNAL) as file:
+            file.write(
+                json.dumps({"format": _JOURNAL_FORMAT, "version": VERSION, **fields}).encode()
+            )
+
+    def add(self, tar: bytes, checksum: int, unpacked: int) -> None:
+        if self._tar is None:
+            self._tar = (self._folder / shard_name(len(self._shards))).open("wb", 1 << 20)
+            self._block_start = 0
+        self._tar.write(tar)
+        self._records.write(struct.pack("<II", len(tar), checksum))
+        self.samples += 1
+        self._in_shard += 1
+        self._in_block += 1
+        self._unpacked += unpacked
+        if self._tar.tell() >= self._shard_bytes:
+            self._end_shard(self._tar)
+        elif max(self._tar.tell() - self._block_start, self._unpacked) >= _BLOCK_BYTES:
+            self._end_block(self._tar)
+
+    def _end_block(self, tar: BinaryIO) -> None:
+        if self._in_block:
+            start, size = self._block_start, tar.tell() - self._block_start
+            row = len(self._shards), self._in_block, start, size, self._unpacked
+            self._blocks.write(struct.pack("<IIQQQ", *row))
+        self._block_start, self._in_block, self._unpacked = tar.tell(), 0, 0
+
+    def _end_shard(self, tar: BinaryIO) -> None:
+        self._end_block(tar)
+        tar.write(_END_OF_TAR)
+        for file in (tar, self._blocks, self._records):
+            _sync(file)
+        name = shard_name(len(self._shards))
+        self._shards.append({"name": name, "samples": self._in_shard, "bytes": tar.tell()})
+        tar.close()
+        self._tar, self._in_shard = None, 0
+        self._write_journal(self._blocks.tell() // BLOCK.itemsize)
+
+    def finish(self) -> None:
+        folder = self._folder
+        if self._tar is not None:
+            self._end_shard(self._tar)
+        (folder / shard_name(len(self._shards))).unlink(missing_ok=True)  # of an earlier attempt
+        blocks = (folder / _BLOCKS).read_bytes()
+        with replacing(folder / INDEX) as index, (folder / _RECORDS).open("rb") as records:
+            index.write(blocks)
+            shutil.copyfileobj(records, index)
+            _sync(index)
+        with replacing(folder / MANIFEST) as manifest:
+            manifest.write(manifest_of(self._shards, blocks))
+            _sync(manifest)
+        for name in (
+            JOURNAL,
+            _BLOCKS,
+            _RECORDS,
+            *filter(_OUR_PARTIAL.fullmatch, os.listdir(folder)),
+        ):
+            (folder / name).unlink()
+
+    def close(self) -> None:
+        for file in filter(None, [self._tar, *self._files]):
+            try:
+                file.close()
+            except OSError:  # the error that matters is already on its way
+                continue

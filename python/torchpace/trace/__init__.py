@@ -1,0 +1,7 @@
+"""Cleans and summarizes PyTorch profiler traces. Work on files does not import torch."""
+
+from ._filter import FilterResult, filter_streams
+from ._profiler import events, handler, profile
+from ._summary import Summary, summarize
+
+__all__ = ["FilterResult", "Summary", "events", "filter_streams", "handler", "profile", "summarize"]

@@ -1,0 +1,69 @@
+"""Opens a trace, given as a path or as a live profile."""
+
+import contextlib
+import os
+import reprlib
+import shutil
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+def _exported(operation: str, profile: Any) -> Path:
+    """The profile's current cycle as a file, which lives as long as that cycle's results."""
+    results = profile.profiler
+    if results is None or getattr(results, "kineto_results", None) is None:
+        raise ValueError(
+            f"{operation}: the profile has no results yet; call this after its `with` block, or "
+            "from on_trace_ready"
+        )
+    if not hasattr(results, "_torchpace_export"):
+        folder = tempfile.mkdtemp(prefix="torchpace-")
+        weakref.finalize(results, _remove, folder, os.getpid())
+        path = Path(folder, "trace.json")
+        try:
+            profile.export_chrome_trace(str(path))
+        except RuntimeError as error:
+            raise ValueError(
+                f"{operation}: the profile could not be exported ({error}); if you have exported "
+                "it yourself, pass that file instead"
+            ) from error
+        if not path.exists():
+            raise OSError(f"{operation}: the profiler wrote nothing to {folder}; is the disk full?")
+        # PyTorch exports only once, and we have used that up. The user's own export still works.
+        results.export_chrome_trace = lambda to, *args, **kwargs: shutil.copyfile(path, to)
+        results._torchpace_export = path
+    return Path(results._torchpace_export)
+
+
+def _remove(folder: str, pid: int) -> None:
+    if os.getpid() == pid:  # not from a forked worker
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def opened(operation: str, source: Any) -> Iterator[BinaryIO]:
+    """Errors from the block get the operation and the file put before them."""
+    if hasattr(source, "export_chrome_trace") and hasattr(source, "profiler"):
+        path = _exported(operation, source)
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+    else:
+        raise TypeError(
+            f"{operation}: expected a path or a torch.profiler.profile, not {reprlib.repr(source)}"
+        )
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            fix = "pass each trace in it" if path.is_dir() else "save it to a file first"
+            raise ValueError(f"this is no regular file; {fix}")
+        with path.open("rb") as file:
+            yield file
+    except ValueError as error:
+        raise ValueError(f"{operation}: {path}: {error}") from None
+    except OSError as error:
+        raise OSError(
+            error.errno, f"{operation}: {error.strerror}", error.filename or str(path)
+        ) from None

@@ -1,0 +1,80 @@
+"""A trace's summary as text."""
+
+from .._text import milliseconds, number, paragraphs, table
+from ._filter import listed
+from ._summary import Summary, Total
+
+_MOST_TIMERS = 20
+
+
+def _ms(us: float) -> str:
+    return milliseconds(us / 1e3)
+
+
+def _short(name: str | None, width: int = 70) -> str:
+    name = name or "-"
+    return name if len(name) <= width else name[: width - 3] + "..."
+
+
+def _totals(
+    header: list[str], totals: dict[str, Total], most: int | None = None
+) -> list[list[str]]:
+    rows = [[_short(name), number(t.count), _ms(t.time_us)] for name, t in totals.items()]
+    return [header, *rows[:most]]
+
+
+def _overview(s: Summary) -> list[str]:
+    if not any(stream.used for stream in s.streams):
+        return [f"{s.events:,} events, and no GPU work."]
+    share = s.busy_us / (s.span_us or 1)
+    return [
+        f"{s.events:,} events. Over {_ms(s.span_us)} ms the GPU was busy for {_ms(s.busy_us)} "
+        f"({share:.1%}) and idle for {_ms(s.idle_us)}.",
+        f"Compute {_ms(s.compute_us)} ms; copies {_ms(s.copy_us)}, of which "
+        f"{_ms(s.copy_overlap_us)} overlap compute; communication {_ms(s.communication_us)}, of "
+        f"which {_ms(s.communication_overlap_us)} overlap compute.",
+    ]
+
+
+def _remarks(s: Summary) -> list[str]:
+    lines = []
+    if s.pageable_copies.count:
+        lines.append(
+            f"{s.pageable_copies.count:,} copies used pageable memory, which makes the host wait: "
+            f"{s.pageable_bytes / 1e6:,.1f} MB in {_ms(s.pageable_copies.time_us)} ms."
+        )
+    if len(s.timers) > _MOST_TIMERS:
+        lines.append(f"{len(s.timers) - _MOST_TIMERS:,} more annotations are in --json.")
+    if s.repairs:
+        lines.append(f"The file is invalid JSON, with {listed(s.repairs)}; `filter` repairs it.")
+    if s.salvaged:
+        lines.append(f"Stopped early: {s.salvaged}.")
+    return lines
+
+
+def render(s: Summary) -> str:
+    counted = ["kernels", "copies", "memsets", "waits", "syncs"]
+    streams = [["device:stream", "used", *counted, "MB copied", "busy ms", "of span"]] + [
+        [
+            f"{stream.device}:{stream.stream}",
+            "yes" if stream.used else "no",
+            *(number(getattr(stream, name)) for name in counted),
+            f"{stream.bytes_copied / 1e6:,.1f}",
+            _ms(stream.busy_us),
+            f"{stream.share:.1%}",
+        ]
+        for stream in s.streams
+    ]
+    gaps = [["idle gap: the host was in", "under", "at ms", "for ms"]] + [
+        [_short(gap.host, 44), _short(gap.timer, 30), _ms(gap.start_us), _ms(gap.length_us)]
+        for gap in s.gaps
+    ]
+    tables = [
+        streams,
+        _totals(["timer or annotation", "count", "GPU busy ms"], s.timers, _MOST_TIMERS),
+        _totals(["kernel", "count", "total ms"], s.top_kernels),
+        gaps,
+        _totals(["host sync", "count", "waited ms"], s.host_syncs),
+    ]
+    blocks = [table(rows, (0, 1) if rows is gaps else (0,)) for rows in tables if len(rows) > 1]
+    return "\n\n".join(filter(None, [paragraphs(_overview(s)), *blocks, paragraphs(_remarks(s))]))

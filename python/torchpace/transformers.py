@@ -1,0 +1,25 @@
+"""`Trainer(callbacks=[PaceCallback()])`, for Hugging Face's transformers."""
+
+from importlib import import_module
+from typing import Any
+
+from ._callback import Pace
+
+__all__ = ["PaceCallback"]
+
+try:
+    _TrainerCallback: Any = import_module("transformers").TrainerCallback
+except ModuleNotFoundError as error:
+    raise ImportError(
+        'torchpace.transformers needs transformers: pip install "torchpace[transformers]"'
+    ) from error
+
+
+class PaceCallback(Pace, _TrainerCallback):  # type: ignore[misc]
+    __doc__ = Pace.__doc__
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._start()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._finish()

@@ -1,0 +1,147 @@
+"""Diagnosing live loops, and what sampling must leave alone."""
+
+import cProfile
+import json
+import pickle
+import sys
+import time
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import simcuda
+import torchpace as tp
+from helpers import PRELUDE, gpu_work, host_work, torchrun
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+def loop(body, steps=25, load_ms=4):
+    for _ in tp.watch(host_work(load_ms) for _ in range(steps)):
+        with tp.gpu_timer("train"):
+            gpu_work(20)
+            body()
+        tp.step()
+    return tp.report().diagnosis
+
+
+@pytest.mark.gpu
+def test_each_hidden_sync_is_found_with_its_line_and_how_often():
+    value, on_host = torch.ones(1).cuda(), torch.ones(1)
+
+    def body():
+        value.item()
+        on_host.cuda(), value.cpu()
+        float(value)
+        torch.cuda.synchronize()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        filters = list(warnings.filters)
+        found = loop(body)
+        assert warnings.filters == filters
+    first = body.__code__.co_firstlineno
+    assert {(s.file, s.line - first): s.per_step for s in found.syncs} == {
+        (__file__, 1): 1,
+        (__file__, 2): 2,
+        (__file__, 3): 1,
+        (__file__, 4): 1,
+    }
+    assert (found.bottleneck, found.syncs[0].call) == ("sync", "item")
+    assert f"{__file__}:{first + 1}" in found.advice
+    assert (torch.cuda.get_sync_debug_mode(), sys.getprofile()) == (0, None)
+
+
+@pytest.mark.gpu
+def test_the_users_own_sync_warnings_and_profiler_stay():
+    value = torch.ones(1).cuda()
+    with pytest.warns(UserWarning, match="synchroniz") as caught:
+        torch.cuda.set_sync_debug_mode(1)
+        try:
+            loop(value.item, steps=10)
+        finally:
+            mode = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode(0)
+    assert (mode, sum("called a" in str(warning.message) for warning in caught)) == (1, 10)
+    tp.reset()
+    with cProfile.Profile() as profile:
+        loop(lambda: pickle.dumps(warnings.filters), steps=10)
+    calls = [
+        e.callcount for e in profile.getstats() if getattr(e.code, "co_name", "") == "gpu_work"
+    ]
+    assert calls == [10]
+
+
+@pytest.mark.simulator
+def test_diagnosing_adds_no_sync_and_a_busy_gpu_is_never_held():
+    with simcuda.counting("blocking_calls", "busy_ns") as grown:
+        found = loop(lambda: None, steps=50, load_ms=1)
+    assert (found.bottleneck, found.syncs, found.idle_ms) == ("compute", [], 0)
+    assert grown == {"blocking_calls": 0, "busy_ns": 1e9}
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("sample", "verdict"), [(True, "launch"), (False, "undetermined")])
+def test_launch_overhead_takes_sampling_to_see(sample, verdict):
+    registry, x = tp.Registry(sample=sample), torch.ones(8).cuda()
+    with simcuda.counting("blocking_calls") as grown:
+        for _ in range(30):
+            with registry.gpu_timer("train"):
+                for _ in range(400):
+                    x = x + 1
+            registry.step()
+    assert (registry.report().diagnosis.bottleneck, grown["blocking_calls"]) == (verdict, 0)
+
+
+class Slow(Dataset):
+    def __init__(self, work):
+        self.work = work
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        time.sleep(0.02) if self.work == "storage" else host_work(20)
+        return index
+
+
+@pytest.mark.parametrize(("wrap", "workers"), [(tp.watch, 0), (tp.watch, 2), (tp.prefetch, 0)])
+@pytest.mark.parametrize("work", ["storage", "CPU"])
+def test_a_loader_that_waits_on_storage_is_told_from_one_short_of_cpu(wrap, workers, work):
+    for _ in wrap(DataLoader(Slow(work), num_workers=workers)):
+        tp.step()
+    found = tp.report().diagnosis
+    assert found.bottleneck == "input"
+    assert {"storage": "waits on storage", "CPU": "short of CPU"}[work] in found.advice
+
+
+def test_too_few_steps_are_undetermined():
+    tp.step()
+    assert tp.report().diagnosis.bottleneck == "undetermined"
+
+
+@pytest.mark.slow
+def test_a_straggler_is_named_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(f"""{PRELUDE}
+import torch.distributed as dist
+dist.init_process_group("gloo")
+for _ in tp.watch(time.sleep(0.04 if dist.get_rank() == 1 else 0) for _ in range(25)):
+    with tp.gpu_timer("train"):
+        dist.all_reduce(torch.ones(1))
+    tp.step()
+tp.report(all_ranks=True).save(f"{{dist.get_rank()}}.json")
+dist.destroy_process_group()
+""")
+    torchrun(2, "train.py", cwd=tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert first["diagnosis"] == second["diagnosis"]
+    report = tp.Report.load(tmp_path / "0.json")
+    found = report.diagnosis
+    assert (found.bottleneck, found.straggler.rank, found.straggler.stage) == (
+        "straggler",
+        1,
+        "data",
+    )
+    assert "1 (straggler)" in report._repr_html_()

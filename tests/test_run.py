@@ -1,0 +1,182 @@
+"""`torchpace run`, and the trainers' callbacks."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import simcuda
+import torchpace as tp
+from helpers import TESTS, python, read_tensorboard, torchrun
+
+SCRIPT = TESTS / "scripts" / "plain_training.py"
+RUN = ["-m", "torchpace", "run"]
+
+
+def counts(report):
+    return {name: timer.count for name, timer in report.timers.items()}
+
+
+def test_steps_are_found_and_the_results_are_unchanged(tmp_path):
+    arguments = ["--save", "-m", "a b", "--help"]
+    flags = ["--save=run.json", "--save=run.html", "--tensorboard=logs", "--every=5"]
+    timed = python(*RUN, *flags, SCRIPT, *arguments, cwd=tmp_path)
+    assert timed.stdout == python(SCRIPT, *arguments).stdout
+    assert "Bottleneck: " in timed.stderr and (tmp_path / "run.html").exists()
+    report = tp.Report.load(tmp_path / "run.json")
+    assert report.steps == 12
+    found = counts(report)
+    assert (found["backward"], found["optimizer"], found["eval"], found["eval/forward"]) == (
+        24,
+        24,
+        1,
+        3,
+    )
+    assert report.rates["samples"] * report.step_ms.sum / 1e3 == pytest.approx(96, abs=8)
+    assert [event.step for event in read_tensorboard(tmp_path / "logs")["step_ms"]][-2:] == [10, 12]
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "last_line"),
+    [
+        ("exit", 7, None),
+        ("crash", 1, 'KeyError: "the script\'s own"'),
+        ("interrupt", 130, "KeyboardInterrupt"),
+    ],
+)
+def test_the_report_comes_however_a_module_ends(ending, code, last_line):
+    done = python(*RUN, "-m", "plain_training", ending, cwd=SCRIPT.parent, code=code)
+    assert done.stdout.startswith(f"['{ending}'] True") and "12 steps" in done.stderr
+    assert last_line in (None, done.stderr.splitlines()[-1])
+    assert "torchpace/" not in done.stderr
+
+
+@pytest.mark.slow
+def test_under_torchrun_one_report_covers_all_ranks():
+    assert torchrun(2, *RUN, "--all-ranks", SCRIPT).stderr.count("all 2 ranks") == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "steps"),
+    [
+        ("for x in data:\n    with torch.no_grad(): model(x)", 10),
+        (
+            "for x in data:\n    model(x).sum().backward(); optimizer.step(); tp.step(); tp.step()",
+            21,
+        ),
+        (
+            "model = torch.compile(model, backend='eager', fullgraph=True)\n"
+            "for x in tp.prefetch(data, 'cpu'):\n    model(x).sum().backward(); optimizer.step()",
+            10,
+        ),
+    ],
+    ids=["inference", "the script's own steps", "compiled and prefetched"],
+)
+def test_other_kinds_of_script(tmp_path, body, steps):
+    head = "import torch, torchpace as tp\ndata = torch.utils.data.DataLoader(torch.ones(10, 2))\n"
+    head += "model = torch.nn.Linear(2, 2); optimizer = torch.optim.SGD(model.parameters())\n"
+    (tmp_path / "script.py").write_text(head + body)
+    python(*RUN, "--save=run.json", "script.py", cwd=tmp_path)
+    report = tp.Report.load(tmp_path / "run.json")
+    assert (report.steps, counts(report)["data"], counts(report)["forward"]) == (steps, 10, 10)
+
+
+def test_mistakes_are_found_before_the_script_runs():
+    assert "write -m train" in python(*RUN, "train", code=2).stderr
+    assert "must end in .json" in python(*RUN, "--save=a.txt", SCRIPT, code=2).stderr
+
+
+def blocking_calls():
+    return simcuda.counting("blocking_calls") if simcuda.ACTIVE else contextlib.nullcontext()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_lightning_callback(device, tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from torchpace.lightning import PaceCallback
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 4)
+
+        def training_step(self, x):
+            return self.layer(x).sum()
+
+        def validation_step(self, x):
+            self.layer(x)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    def fit(*callbacks):
+        torch.manual_seed(0)
+        model, data = Model(), DataLoader(torch.randn(40, 4), 2)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        options = {"accelerator": device, "devices": 1, "accumulate_grad_batches": 2, **quiet}
+        with blocking_calls() as grown:
+            lightning.Trainer(max_epochs=2, callbacks=[*callbacks], **options).fit(
+                model, data, data
+            )
+        return model.layer.weight.tolist() if device == "cpu" else None, grown
+
+    original = torch.nn.Module.__call__
+    callback = PaceCallback(save=tmp_path / "run.json")
+    fit()
+    assert fit(callback) == fit()
+    report = tp.Report.load(tmp_path / "run.json")
+    assert (report.steps, report.meters["loss"].count + report.meters["loss"].nonfinite) == (20, 40)
+    assert (
+        counts(report).items()
+        >= {"data": 40, "forward": 40, "backward": 40, "optimizer": 20, "eval": 2}.items()
+    )
+    assert torch.nn.Module.__call__ is original
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_transformers_callback(device, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from accelerate.state import AcceleratorState
+
+    from torchpace.transformers import PaceCallback
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    def train(*callbacks):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        torch.manual_seed(0)
+        model, data = Model(4, 4), [{"x": x, "labels": x} for x in torch.randn(80, 4)]
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            num_train_epochs=1,
+            per_device_train_batch_size=2,
+            use_cpu=device == "cpu",
+            gradient_accumulation_steps=2,
+            eval_strategy="steps",
+            eval_steps=8,
+            save_strategy="no",
+            disable_tqdm=True,
+            report_to=[],
+            optim="sgd",
+            dataloader_pin_memory=False,
+        )
+        arguments._n_gpu = int(device == "cuda")
+        trainer = transformers.Trainer(model, arguments, None, data, data, callbacks=[*callbacks])
+        with blocking_calls() as grown:
+            trainer.train()
+        return model.weight.tolist() if device == "cpu" else None, grown
+
+    callback = PaceCallback(verbose=False)
+    train()
+    assert train(callback) == train()
+    found = counts(callback.report)
+    assert (callback.report.steps, found["forward"], found["backward"], found["optimizer"]) == (
+        20,
+        40,
+        40,
+        20,
+    )
+    assert found["eval/forward"] == 10 * found["eval"] >= 20

@@ -1,0 +1,167 @@
+"""Packing, and what comes back."""
+
+import collections
+import json
+import math
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import script
+from torchpace.shards import ShardDataset, pack
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+Point = collections.namedtuple("Point", "x y")
+JPEG = b"\xff\xd8\xff" + bytes(5000)
+
+
+def everything():
+    return {
+        "tensors": [
+            torch.arange(6).view(2, 3).T.to(dtype)
+            for dtype in (torch.bool, torch.uint16, torch.float16, torch.bfloat16, torch.complex64)
+        ],
+        "odd tensors": (torch.tensor(0.1), torch.tensor(math.inf), torch.empty(0, 3)),
+        "small": [torch.tensor(3, dtype=torch.bfloat16), torch.ones(2).to(torch.float8_e4m3fn)],
+        "large": torch.arange(100_000.0)[::2],
+        "arrays": [np.eye(3, order="F"), np.array(["a", "é"]), np.zeros(2, "i2,>f4"), np.array(7)],
+        "scalars": [np.float32(0.1), np.uint64(2**64 - 1), np.str_("s"), np.datetime64("2020-01")],
+        "numbers": [None, True, 2**100, -0.0, 1.0, -math.inf, 1 - 2j],
+        "text": ["", "é\n\ud800", "long" * 1000],
+        "bytes": [b"", bytearray(b"ab"), JPEG],
+        "keys": {1: "int", (2, "b"): "tuple", None: {"$": "not a tag"}},
+        "A/b": collections.OrderedDict(z=b"1", Z=b"2"),
+        "point": Point(np.ones(2), ()),
+    }
+
+
+def assert_same(found, expected):
+    assert type(found) is type(expected)
+    if isinstance(expected, torch.Tensor | np.ndarray):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert found.tolist() == expected.tolist()
+    elif isinstance(expected, dict):
+        assert_same(list(found.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for a, b in zip(found, expected, strict=True):
+            assert_same(a, b)
+    else:
+        assert repr(found) == repr(expected)
+
+
+def members(folder):
+    listing = subprocess.check_output(["tar", "-tf", folder / "shard-000000.tar"], text=True)
+    return [name.split(".", 1)[1] for name in listing.split() if name.startswith("000000000.")]
+
+
+@pytest.mark.parametrize("source", [list, iter])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_samples_come_back_equal_in_type_dtype_and_shape(tmp_path, source, workers):
+    samples = [everything(), 5, None, torch.ones(2), b"bytes", [], math.nan]
+    assert pack(source(samples), tmp_path, workers=workers) == 7
+    found = list(ShardDataset(tmp_path, shuffle=False))
+    assert_same(found, samples)
+    found[0]["large"].add_(1), found[0]["arrays"][0].fill(0)  # they are writable
+
+
+def test_tar_and_webdataset_read_our_shards(tmp_path):
+    samples = [{"mask": np.full(4000, i), "image": JPEG, "label": i} for i in range(20)]
+    pack(samples, tmp_path, workers=0, shard_bytes=50_000)
+    assert members(tmp_path) == ["json", "mask.npy.gz", "image.jpg"]
+    webdataset = pytest.importorskip("webdataset")
+    tars = sorted(map(str, tmp_path.glob("*.tar")))
+    found = list(webdataset.WebDataset(tars, shardshuffle=False).decode())
+    assert len(tars) > 1
+    assert [(s["json"]["label"], s["mask.npy.gz"][0], s["image.jpg"]) for s in found] == [
+        (i, i, JPEG) for i in range(20)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("compress", "expected"),
+    [
+        (True, ["a.npy.gz", "b_c.npy.gz", "noise.bin"]),
+        ({"b.c": False}, ["a.npy.gz", "b_c.npy", "noise.bin"]),
+        (False, ["a.npy", "b_c.npy", "noise.bin"]),
+    ],
+)
+def test_compression_is_chosen_for_each_field(tmp_path, compress, expected):
+    noise = np.random.default_rng(0).bytes(50_000)
+    sample = {"a": np.zeros(999), "b": {"c": np.zeros(999)}, "noise": noise, "y": torch.tensor(1)}
+    pack([sample], tmp_path, workers=0, compress=compress)
+    assert members(tmp_path) == ["json", *expected]
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_packing_can_shuffle(tmp_path, source):
+    pack(source(range(100)), tmp_path, shuffle=True, workers=0)
+    found = list(ShardDataset(tmp_path, shuffle=False))
+    assert sorted(found) == list(range(100)) != found
+
+
+@pytest.mark.parametrize("kind", ["map", "iterable"])
+def test_a_killed_pack_is_not_readable_and_resumes(tmp_path, kind):
+    source = """
+        class Numbers:
+            def __len__(self):
+                return 200
+            def __getitem__(self, index):
+                if index >= 200:
+                    raise IndexError
+                read.append(index)
+                if len(read) == 150 and sys.argv[3] == "dies":
+                    os.kill(os.getpid(), 9)
+                return index
+        read = []
+        dataset = Numbers() if sys.argv[2] == "map" else iter(Numbers())
+        options = {"shuffle": sys.argv[2] == "map", "workers": 0, "shard_bytes": 10_000}
+        tp.shards.pack(dataset, sys.argv[1], **options)
+        result(len(read))
+    """
+    script(source, tmp_path, kind, "dies", code=-9)
+    with pytest.raises(ValueError, match=r"packing has not finished; call pack\(\) again"):
+        ShardDataset(tmp_path)
+    with pytest.raises(ValueError, match="holds an unfinished pack"):
+        pack(range(5), tmp_path)
+    assert script(source, tmp_path, kind, "lives").result == (60 if kind == "map" else 200)
+    assert sorted(ShardDataset(tmp_path)) == list(range(200))
+    others = {path.name for path in tmp_path.iterdir() if path.suffix != ".tar"}
+    assert others == {"manifest.json", "index.bin"}
+    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 1
+
+
+def test_nothing_is_overwritten(tmp_path):
+    pack([1], tmp_path / "packed", workers=0)
+    for folder, message in ((tmp_path / "packed", "a finished pack"), (tmp_path, "other files")):
+        with pytest.raises(FileExistsError, match=message):
+            pack([2], folder)
+    assert list(ShardDataset(tmp_path / "packed")) == [1]
+    assert [path.name for path in tmp_path.iterdir()] == ["packed"]
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({1}, "a set cannot be packed"),
+        (np.array([None]), "needs pickle"),
+        (torch.eye(2).to_sparse(), "only dense tensors"),
+    ],
+)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_unsupported_value_is_named_and_the_folder_can_be_used_again(
+    tmp_path, value, message, workers
+):
+    with pytest.raises(TypeError, match=f"pack: sample 2, field 'meta.1': .*{message}"):
+        pack([0, 1, {"meta": [0, value]}], tmp_path, workers=workers)
+    assert pack([], tmp_path, workers=0) == 0
+    assert list(ShardDataset(tmp_path)) == []
+
+
+def test_a_sample_that_contains_itself_is_refused(tmp_path):
+    sample = []
+    sample.append(sample)
+    with pytest.raises(ValueError, match="nests more than 64 deep"):
+        pack([sample], tmp_path, workers=0)
