@@ -22,6 +22,7 @@ from fairseq_style import train  # noqa: E402
 
 import torchpace as tp  # noqa: E402
 from helpers import gpu_work, host_work  # noqa: E402
+from torchpace._auto import Instruments  # noqa: E402
 
 CALLS = 5000
 
@@ -199,6 +200,34 @@ def step_overhead() -> None:
         emit(work, *row, KIND)
 
 
+def run_overhead() -> None:
+    layers = [layer for _ in range(5) for layer in (torch.nn.Linear(8, 8), torch.nn.ReLU())]
+    model = torch.nn.Sequential(*layers).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    loader = torch.utils.data.DataLoader([torch.ones(4, 8).cuda()] * 50, batch_size=None)
+
+    def epoch() -> None:
+        for x in loader:
+            model(x).sum().backward()
+            optimizer.step()
+            hold_the_gil(8.5)
+
+    def instrumented() -> float:
+        instruments = Instruments()
+        instruments.install()
+        try:
+            return seconds(epoch, 50)()
+        finally:
+            instruments.remove()
+
+    tp.reset()
+    times = interleaved({"ours": instrumented, "unmodified": seconds(epoch, 50)}, 21)
+    ours = times.pop("ours")
+    slower = ours / times["unmodified"] - 1
+    row = show(ours), listed(times), f"{slower:+.2%}", "at most +1%", slower <= 0.01
+    emit("`torchpace run` on a host-bound step, with a model of 10 modules", *row, KIND)
+
+
 class SynchronizingMeter:
     avg = sum = smoothed_value = 0.0
 
@@ -250,4 +279,5 @@ if __name__ == "__main__":
     span_cost()
     meter_cost()
     step_overhead()
+    run_overhead()
     fairseq_loop()

@@ -63,6 +63,8 @@ def python_environment(**variables):
 
 
 def python(*args, env=None, code=0, cwd=None, timeout=300):
+    if "san.so" in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("starts a process, which is slow under a sanitizer")
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         env=python_environment(**(env or {})),

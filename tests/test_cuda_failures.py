@@ -1,4 +1,4 @@
-"""Each CUDA call fails in turn: the user gets the real error, and nothing hangs, crashes or leaks."""
+"""Each CUDA call fails in turn: the user gets the real error, with no hang, crash or leak."""
 
 import warnings
 
@@ -32,9 +32,10 @@ EVERY_STEP = [
 
 def train():
     """All that the user is told by a loop that uses everything."""
-    told, watch, rate = [], StopwatchMeter(), TimeMeter()
+    told = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        watch, rate = StopwatchMeter(), TimeMeter()
         try:
             for batch in tp.prefetch([torch.full((2000,), 1.0)] * 10):
                 with pytest.raises(KeyError, match="mine"), tp.gpu_timer("train"):
@@ -88,6 +89,8 @@ def test_a_span_raises_the_error_that_cost_it_its_time():
         gpu_work(1)
     with simcuda.failing("cudaEventElapsedTime", 700), pytest.raises(RuntimeError, match="illegal"):
         span.device_ms  # noqa: B018
+    with pytest.warns(RuntimeWarning, match="illegal"):
+        tp.report()
 
 
 def test_a_batch_that_does_not_fit_gives_torchs_own_error():

@@ -82,6 +82,25 @@ def test_other_kinds_of_script(tmp_path, body, steps):
     assert (report.steps, counts(report)["data"], counts(report)["forward"]) == (steps, 10, 10)
 
 
+def test_wrapped_loaders_and_evaluation_with_gradients_on(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import torch, torchpace as tp
+train, test = (tp.prefetch(torch.utils.data.DataLoader(torch.ones(5, 2)), "cpu") for _ in "ab")
+model, loss = torch.nn.Linear(2, 2), torch.nn.MSELoss()
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(3):
+    for x in train:
+        loss(model.train()(x), x).backward()
+        optimizer.step()
+    for x in test:
+        loss(model.eval()(x), x)
+""")
+    python(*RUN, "--save=run.json", "script.py", cwd=tmp_path)
+    report = tp.Report.load(tmp_path / "run.json")
+    expected = {"forward": 15, "loss": 15, "eval": 3, "eval/forward": 15, "eval/loss": 15}
+    assert (report.steps, report.rates) == (15, {}) and counts(report).items() >= expected.items()
+
+
 def test_mistakes_are_found_before_the_script_runs():
     assert "write -m train" in python(*RUN, "train", code=2).stderr
     assert "must end in .json" in python(*RUN, "--save=a.txt", SCRIPT, code=2).stderr

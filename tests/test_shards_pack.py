@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import multiprocessing
 import subprocess
 
 import numpy as np
@@ -156,6 +157,7 @@ def test_an_unsupported_value_is_named_and_the_folder_can_be_used_again(
 ):
     with pytest.raises(TypeError, match=f"pack: sample 2, field 'meta.1': .*{message}"):
         pack([0, 1, {"meta": [0, value]}], tmp_path, workers=workers)
+    assert not multiprocessing.active_children()
     assert pack([], tmp_path, workers=0) == 0
     assert list(ShardDataset(tmp_path)) == []
 

@@ -82,6 +82,7 @@ def test_ranks_get_equal_shares_that_cover_the_dataset(packed, ranks, workers, d
         assert (len(seen), seen.total()) == (COUNT, COUNT + -COUNT % ranks)
 
 
+@pytest.mark.slow
 def test_ddp_ranks_are_found_by_spawned_workers(packed, tmp_path):
     (tmp_path / "train.py").write_text(f"""
 import json, os, torch, torch.distributed as dist
@@ -91,7 +92,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     del os.environ["RANK"]
     seen = []
-    for batch in torch.utils.data.DataLoader(dataset, 5, num_workers=1, multiprocessing_context="spawn"):
+    options = dict(num_workers=1, multiprocessing_context="spawn")
+    for batch in torch.utils.data.DataLoader(dataset, 5, **options):
         dist.all_reduce(torch.ones(1))
         seen += batch["index"].tolist()
     json.dump(seen, open(f"{{dist.get_rank()}}.json", "w"))

@@ -3,6 +3,8 @@
 // its own, so it slows the step little and torch.compile never sees it.
 #include <pybind11/stl.h>
 
+#include <functional>
+
 #include "bindings/bindings.h"
 
 namespace torchpace::bindings {
@@ -70,6 +72,12 @@ class Tracer {
     }
     last_ = time;
     return time < deadline_;
+  }
+
+  // The name of the innermost call of torch's that is in progress; empty in an operator.
+  std::string torch_call() const {
+    const auto found = std::find_if(calls_.rbegin(), calls_.rend(), std::mem_fn(&Call::is_torch));
+    return found != calls_.rend() ? found->name : "";
   }
 
   void end_run(Ns time) {
@@ -210,6 +218,7 @@ void bind_tracer(py::module_& module) {
              self.end_run(now());
              return was_hooked;
            })
+      .def("torch_call", &Tracer::torch_call)
       .def_readonly("stalls", &Tracer::stalls)
       .def_readonly("foreign", &Tracer::foreign)
       .def_readonly("syncs", &Tracer::syncs)

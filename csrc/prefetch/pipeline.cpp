@@ -156,7 +156,6 @@ bool Pipeline::retire() {
     while (read < bench_->reading.size() && bench_->reading[read]->copied.ready()) ++read;
     in_flight = bench_->stager.reclaim() || read < bench_->reading.size();
   } catch (const device::Error&) {  // a lasting error fails the next transfer, which reports it
-    bench_->stager.abandon();
     read = bench_->reading.size();
   }
   for (; read > 0; --read, bench_->reading.pop_front())

@@ -107,11 +107,11 @@ void Stager::forget_totals() {
 }
 
 void Stager::abandon() noexcept {
-  for (Flight& flight : flights_) {
-    leased_ -= flight.block.size();
-    flight.block.abandon();
-  }
-  flights_.clear();
+  if (flights_.empty() || flights_.back().end) return;
+  Flight& flight = flights_.back();
+  leased_ -= flight.block.size();
+  flight.block.abandon();
+  flights_.pop_back();
 }
 
 }  // namespace torchpace::prefetch

@@ -24,7 +24,7 @@ class Stager {
   bool issue(std::span<const Copy> copies, const std::atomic<bool>& cancelled);
   // Takes back the blocks whose copies have finished. Returns whether any is still in flight.
   bool reclaim();
-  // After a CUDA error, when nothing says which blocks are still being read.
+  // After `issue` has failed: gives up the block, if any, whose copy has no event to end it.
   void abandon() noexcept;
 
   // Leaves what is in flight out of the totals, for a new owner.

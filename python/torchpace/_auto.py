@@ -33,23 +33,49 @@ def _batch_size(batch: Any, depth: int = 0) -> int:
     return next(filter(None, (_batch_size(part, depth + 1) for part in parts)), 0)
 
 
+def _loader_of(iterator: Any) -> object:
+    """Something that is equal for a loader's iterators, and keeps nothing alive."""
+    try:
+        sampler = weakref.ref(iterator._index_sampler)
+        hash(sampler)
+    except (AttributeError, TypeError):
+        return id(getattr(iterator, "_dataset", None))
+    return sampler
+
+
+def _is_inside(timer: str) -> bool:
+    return default._core.innermost().rpartition("/")[2] == timer
+
+
+def _is_loss(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.loss._Loss)
+
+
+def _remember(loaders: set[object], loader: object) -> None:
+    if len(loaders) >= 64:  # some programs make a new one for each epoch
+        loaders.clear()
+    loaders.add(loader)
+
+
 class Steps:
     """Where steps end and evaluations lie, from the order of the calls.
 
     A step ends when the optimizer steps; with several, when the first one seen does. Until the
-    first backward pass the program may be inference, and each forward pass is a step. Evaluation
-    is a trained model running in eval mode without gradients, and is a pause.
+    first backward pass the program may be inference, and each batch, or else each forward pass, is
+    a step. Evaluation is a trained model in eval mode, without gradients or on other data.
     """
 
     def __init__(self) -> None:
         self.samples = 0
         self._has_trained = False
+        self._has_inferred = False  # since the last fetch
+        self._sees_fetches = False
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
         self._leader: int | None = None
         self._followers: set[int] = set()
-        self._dataset: int | None = None  # of the latest batch
-        self._training_sets: set[int | None] = set()
-        self._evaluation_sets: set[int | None] = set()
+        self._loader: object = None  # stands for that of the latest batch
+        self._training_loaders: set[object] = set()
+        self._evaluation_loaders: set[object] = set()
         self._pause: native.Span | None = None
         self._expected_step = default._core.current_step
         self._script_steps = False
@@ -64,21 +90,29 @@ class Steps:
             self._pause = None
 
     def _end_step(self) -> None:
-        samples, self.samples = self.samples, 0
+        # Under prefetch we see only each epoch's first batch.
+        samples, self.samples = 0 if default._loader.batches else self.samples, 0
         core = default._core
         self._script_steps |= core.steps > 0 and core.current_step != self._expected_step
         if not self._script_steps:
             default.step(**{"samples": samples} if samples else {})
             self._expected_step = default._core.current_step
 
-    def before_fetch(self, dataset: int) -> None:
-        self._dataset = dataset
+    def before_fetch(self, loader: object) -> None:
+        self._loader = loader
+        # Under `watch` or `prefetch` we are inside their span, where nothing should begin or end.
+        self._sees_fetches = not _is_inside("data")
         if not self._has_trained:
             default._core.begin_loop()
-        elif dataset in self._training_sets:
+            if self._has_inferred:
+                self._has_inferred = False
+                self._end_step()
+        elif loader in self._training_loaders:
             if torch.is_grad_enabled():
                 self.resume()
-        elif dataset in self._evaluation_sets or not torch.is_grad_enabled():
+        elif self._sees_fetches and (
+            loader in self._evaluation_loaders or not torch.is_grad_enabled()
+        ):
             self.pause()
 
     def after_fetch(self, batch: Any) -> None:
@@ -86,13 +120,14 @@ class Steps:
             self.samples += _batch_size(batch)
 
     def before_forward(self, module: torch.nn.Module) -> None:
-        if not module.training and not torch.is_grad_enabled():
-            if self._has_trained and module in self._trained and self._pause is None:
-                if self._dataset not in self._training_sets and len(self._evaluation_sets) < 64:
-                    self._evaluation_sets.add(self._dataset)
+        has_grad, is_new_data = torch.is_grad_enabled(), self._loader not in self._training_loaders
+        if self._has_trained and not module.training and (is_new_data or not has_grad):
+            if module in self._trained and self._pause is None:
+                if is_new_data:
+                    _remember(self._evaluation_loaders, self._loader)
                 self.samples = 0
                 self.pause()
-        elif torch.is_grad_enabled():
+        elif has_grad and not _is_loss(module):
             self.resume()
             if type(module).__hash__ is not None:
                 self._trained.add(module)
@@ -100,12 +135,13 @@ class Steps:
     def after_forward(self, module: torch.nn.Module) -> None:
         infers = not (self._has_trained or (module.training and torch.is_grad_enabled()))
         if infers and next(module.parameters(), None) is not None:  # not a loss or a transform
-            self._end_step()
+            self._has_inferred = self._sees_fetches
+            if not self._sees_fetches:
+                self._end_step()
 
     def before_backward(self) -> None:
         self.resume()
-        if len(self._training_sets) < 64:
-            self._training_sets.add(self._dataset)
+        _remember(self._training_loaders, self._loader)
         self._begin_training()
 
     def _begin_training(self) -> None:
@@ -171,7 +207,7 @@ class Instruments:
     def _timed(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._inside = True
         try:
-            if default._core.innermost().rpartition("/")[2] == name:  # the script times it already
+            if _is_inside(name):  # the script times it already
                 return call(*args, **kwargs)
             with native.gpu_timer(name) as span:
                 try:
@@ -183,15 +219,14 @@ class Instruments:
             self._inside = False
 
     def _fetch(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.steps.before_fetch(id(getattr(args[0], "_dataset", None)))
+        self.steps.before_fetch(_loader_of(args[0]))
         batch = self._timed("data", call, args, kwargs)
-        if not default._loader.batches:  # under prefetch we would see only each epoch's first
-            self.steps.after_fetch(batch)
+        self.steps.after_fetch(batch)
         return batch
 
     def _forward(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.steps.before_forward(args[0])
-        result = self._timed("forward", call, args, kwargs)
+        result = self._timed("loss" if _is_loss(args[0]) else "forward", call, args, kwargs)
         self.steps.after_forward(args[0])
         return result
 

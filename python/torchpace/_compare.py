@@ -57,8 +57,15 @@ class Comparison:
 
         _plain.save("comparison.save", path, self.to_dict, lambda: comparison_page(self))
 
+    def _verdict(self) -> str:
+        ran = [entry for entry in self.entries if entry.error is None]
+        if len(ran) > 1 and all(entry.within_noise for entry in ran):
+            return "No clear winner"
+        return f"Fastest: {self.best.label}"
+
     def _rows(self) -> list[list[str]]:
-        rows = [["run", self.unit, "spread", "step ms", "limited by", f"against {self.reference}"]]
+        rows = [["run", self.unit, "spread", "step ms", "limited by", "bottleneck"]]
+        rows[0].append(f"against {self.reference}")
         for entry in self.entries:
             if entry.error is not None:
                 verdict = f"failed: {entry.error}"
@@ -69,11 +76,12 @@ class Comparison:
             else:
                 verdict = f"{entry.change:+.1%}, in {entry.explained_by}"
             figures = number(entry.throughput), number(entry.spread), milliseconds(entry.step_ms)
-            rows.append([entry.label, *figures, entry.limiting_stage or "-", verdict])
+            limits = entry.limiting_stage or "-", entry.bottleneck or "-"
+            rows.append([entry.label, *figures, *limits, verdict])
         return rows
 
     def __repr__(self) -> str:
-        return f"{table(self._rows(), (0, 4, 5))}\n\n{paragraphs([f'Fastest: {self.best.label}.'])}"
+        return f"{table(self._rows(), (0, 4, 5, 6))}\n\n{paragraphs([self._verdict() + '.'])}"
 
     def _repr_html_(self) -> str:
         from ._html import comparison_fragment
@@ -82,7 +90,7 @@ class Comparison:
 
 
 def _stage_times(report: Report) -> tuple[dict[str, float], dict[str, float]]:
-    """Milliseconds a step, less children's: on the step's own path, and on other threads or streams."""
+    """Milliseconds a step, less children's: on its own path, and on other threads or streams."""
     typical = report.typical_step
     on_path = {bar.name.split("/")[0] for bar in typical.host} if typical else None
     path: dict[str, float] = {_UNTIMED: report.step_ms.mean}

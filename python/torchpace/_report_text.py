@@ -76,7 +76,10 @@ def verdict(report: Report) -> list[str]:
         first += f" ({', '.join(parts[:4])})."
     lines = [first, found.advice]
     if found.predicted_step_ms is not None and found.bottleneck != "compute":
-        lines.append(f"A step would then take about {milliseconds(found.predicted_step_ms)} ms.")
+        best = ", if batches are always ready" * (found.bottleneck == "input")
+        lines.append(
+            f"A step would then take about {milliseconds(found.predicted_step_ms)} ms{best}."
+        )
     for sync in found.syncs[:5]:
         call = f" in {sync.call}()" if sync.call else ""
         cost = f"{sync.per_step:.3g} a step, waiting {milliseconds(sync.wait_ms)} ms"

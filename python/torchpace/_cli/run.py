@@ -21,7 +21,7 @@ class _Run:
         self._has_finished = False
 
     def start(self) -> None:
-        """Runs once the script has imported torch, so that what it sets before that still counts."""
+        """Runs once the script has imported torch, so that what it sets first still counts."""
         import torch.distributed as dist
 
         from .._session import Session

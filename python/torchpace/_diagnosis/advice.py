@@ -36,12 +36,13 @@ def for_input(recording: Recording, cpu: float | None) -> str:
     if cpu < 0.5:
         return (
             f"{who} off the CPU {1 - cpu:.0%} of the time, so it waits on storage. Pack the "
-            "dataset with torchpace.shards.pack(), or add workers to have more reads in flight."
+            "raw samples with torchpace.shards.pack() and shuffle=True, or add workers."
         )
     if workers and workers + 1 >= len(os.sched_getaffinity(0)):
         fix = "No core is spare, so make decoding and transforms cheaper, or get more cores."
     else:
-        fix = f"Raise num_workers{f' from {workers}' * (workers > 0)} until batches are ready in time."
+        now = f" from {workers}" * (workers > 0)
+        fix = f"Raise num_workers{now} until batches are ready in time."
     return f"{who} short of CPU: busy {min(cpu, 1):.0%} of the time. {fix}"
 
 
@@ -107,5 +108,7 @@ def for_unknown(timer: str, was_sampled: bool) -> str:
 
 
 def for_straggler(rank: int, timer: str, excess_ms: float, own: str) -> str:
-    first = f"The other ranks wait for rank {rank}, which takes {excess_ms:.3g} ms more {_where(timer)}."
-    return f"{first} {own or 'Check its machine and its share of the work.'}"
+    return (
+        f"The other ranks wait for rank {rank}, which takes {excess_ms:.3g} ms more "
+        f"{_where(timer)}. {own or 'Check its machine and its share of the work.'}"
+    )

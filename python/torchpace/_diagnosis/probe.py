@@ -33,7 +33,7 @@ class Probe:
         self.is_whole = False
         self._holds = holds
         self._held: list[tuple[native.Mark, native.Mark]] = []
-        self._warned: list[tuple[float, str, int]] = []
+        self._warned: list[tuple[float, str, str, int]] = []
         self._chances: list[float] = []
         self._thread = threading.get_ident()
         self._deadline = time.monotonic() + seconds
@@ -60,7 +60,7 @@ class Probe:
         if time.monotonic() > self._deadline:  # the loop has ended
             self._restore_mode()
         elif threading.get_ident() == self._thread and len(self._warned) < _MOST_SYNCS:
-            self._warned.append((now, *self._after_sync()))
+            self._warned.append((now, self._tracer.torch_call(), *self._after_sync()))
         return self._sets_mode
 
     def _after_sync(self) -> tuple[str, int]:
@@ -97,10 +97,10 @@ class Probe:
         tracer = self._tracer
         waits = [Wait(begin, end, *place, "synchronize") for begin, end, place in tracer.syncs]
         stalls = tracer.stalls
-        for at, file, line in self._warned:
+        for at, call, file, line in self._warned:
             # The warning comes as the call returns, so the wait is the stall just before it.
-            near = [stall for stall in stalls if at - 0.3 < stall[1] <= at]
-            begin, end, call = max(near, key=lambda s: s[1] - s[0], default=(at, at, ""))
+            near = [stall for stall in stalls if at - 0.3 < stall[1] <= at and stall[2] == call]
+            begin, end, _ = max(near, key=lambda s: s[1] - s[0], default=(at, at, ""))
             stalls = [stall for stall in stalls if stall[1] > at]
             if not any(wait.begin <= at <= wait.end for wait in waits):
                 waits.append(Wait(begin, end, file, line, call))
@@ -112,7 +112,7 @@ class Probe:
             copies.append((start, stop))
             # A non_blocking copy from pageable memory blocks too, and torch does not warn of it.
             # It is a slow call that leaves the queue empty. In a loader, so is a cast on the CPU.
-            drained = place is not None and stop[1] - stop[0] < DRY_MS
+            drained = stop[0] - start[0] > 0.2 and stop[1] - stop[0] < DRY_MS
             could_be_a_cast = start[1] - start[0] < DRY_MS and any(
                 "data" in name.split("/") and a[0] <= start[0] <= b[0] for name, a, b in step.spans
             )

@@ -20,7 +20,8 @@ _STYLE = """
 .torchpace .verdict.undetermined { border-color: #64748b; background: #f1f5f9; }
 .torchpace .quiet { color: #55606e; font-size: 13px; }
 .torchpace table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-.torchpace th, .torchpace td { text-align: right; padding: 2px 8px; border-bottom: 1px solid #e2e8f0; }
+.torchpace th, .torchpace td { text-align: right; padding: 2px 8px;
+  border-bottom: 1px solid #e2e8f0; }
 .torchpace th:first-child, .torchpace td:first-child { text-align: left; white-space: pre-wrap; }
 .torchpace svg { width: 100%; height: auto; font-size: 12px; }
 """
@@ -88,7 +89,7 @@ def report_page(report: Report) -> str:
 
 
 def comparison_fragment(comparison: Comparison) -> str:
-    heading = f"<h1>Fastest: {text(comparison.best.label)}</h1>"
+    heading = f"<h1>{text(comparison._verdict())}</h1>"
     return _fragment(heading, charts.throughputs(comparison), _table(comparison._rows()))
 
 

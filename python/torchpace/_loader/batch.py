@@ -21,7 +21,7 @@ Replace = Callable[[Any, dict[Any, Any]], Any]
 
 
 class Batch:
-    """`tensors` are to be moved, `kept` (arrays too) are not, and `objects` have a `.to` of their own.
+    """`tensors` are to be moved, `kept` (arrays too) are not, and `objects` have their own `.to`.
 
     Each is listed once however often it occurs. Parts without any are shared with the original,
     and the original is never changed.

@@ -130,8 +130,8 @@ class _Pass:
         for name, value in self._settings().items():
             if state.get(name) != value:
                 raise ValueError(
-                    f"{operation}: {name} was {state.get(name)} and is now {value}; resume with the "
-                    "same shards, options, ranks and workers, and each rank from its own state"
+                    f"{operation}: {name} was {state.get(name)} and is now {value}; resume with "
+                    "the same shards, options, ranks and workers, and each rank from its own state"
                 )
         self._epoch, self._position, self._samples = state["epoch"], state["position"], None
 

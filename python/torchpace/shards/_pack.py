@@ -56,8 +56,12 @@ def _from_map(
         collate_fn=list,
         generator=torch.Generator().manual_seed(start),  # leaves the global generator alone
     )
-    for batch in loader:
-        yield from batch
+    batches = iter(loader)
+    try:
+        for batch in batches:
+            yield from batch
+    finally:  # an error's traceback would keep the workers alive
+        getattr(batches, "_shutdown_workers", lambda: None)()
 
 
 def _shuffled(samples: Iterator[Members], seed: int) -> Iterator[Members]:

@@ -43,7 +43,7 @@ def _remarks(s: Summary) -> list[str]:
             f"{s.pageable_copies.count:,} copies used pageable memory, which makes the host wait: "
             f"{s.pageable_bytes / 1e6:,.1f} MB in {_ms(s.pageable_copies.time_us)} ms."
         )
-    if len(s.timers) > _MOST_TIMERS:
+    if len(s.timers) > _MOST_TIMERS and s.span_us:
         lines.append(f"{len(s.timers) - _MOST_TIMERS:,} more annotations are in --json.")
     if s.repairs:
         lines.append(f"The file is invalid JSON, with {listed(s.repairs)}; `filter` repairs it.")
@@ -71,7 +71,11 @@ def render(s: Summary) -> str:
     ]
     tables = [
         streams,
-        _totals(["timer or annotation", "count", "GPU busy ms"], s.timers, _MOST_TIMERS),
+        _totals(
+            ["timer or annotation", "count", "GPU busy ms"],
+            s.timers if s.span_us else {},
+            _MOST_TIMERS,
+        ),
         _totals(["kernel", "count", "total ms"], s.top_kernels),
         gaps,
         _totals(["host sync", "count", "waited ms"], s.host_syncs),

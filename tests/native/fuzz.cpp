@@ -1,0 +1,144 @@
+// Seeded mutation fuzzing of the trace engine and the shard reader. scripts/sanitize builds and
+// runs it: fuzz SECONDS [TRACE ...].
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <random>
+#include <sstream>
+
+#include "shards/reader.h"
+#include "trace/filter.h"
+#include "trace/summary.h"
+
+namespace {
+
+using namespace torchpace;
+
+constexpr std::string_view kTrace = R"({"a": [1.5e3, {"b": null}], "traceEvents": [
+{"ph":"X","cat":"user_annotation","name":"ProfilerStep#1","pid":9,"tid":9,"ts":1,"dur":90},
+{"ph":"X","cat":"user_annotation","name":"say "hi" C:\dir","pid":9,"tid":9,"ts":1,"dur":50},
+{"ph":"X","cat":"cuda_runtime","name":"é","pid":9,"tid":9,"ts":2,"dur":1,"args":{"correlation":1}},
+{"ph":"s","id":1,"cat":"ac2g","pid":9,"tid":9,"ts":2},{"ph":"f","id":1,"cat":"ac2g","pid":0,"tid":7},
+{"ph":"X","cat":"kernel","pid":0,"tid":7,"ts":5.001,"dur":2,"args":{"stream":7,"correlation":1}},
+{"ph":"X","cat":"gpu_memcpy","pid":0,"tid":7,"ts":20,"dur":2,"args":{"stream":7,"bytes":8,"x":inf}},
+{"ph":"X","cat":"cuda_sync","name":"Stream Sync","pid":1,"tid":8,"args":{"stream":8,"y":}},
+{"ph":"M","name":"process_labels","pid":1,"args":{"labels":"GPU 1"}}], "z": "\u00e9"})";
+
+std::mt19937_64 rng(0);
+
+std::string mutated(std::string bytes, bool keeps_size = false) {
+  constexpr std::array<std::string_view, 16> kParts{"\"",
+                                                    "\\",
+                                                    ",",
+                                                    ":",
+                                                    "{",
+                                                    "}",
+                                                    "[",
+                                                    "]",
+                                                    "-",
+                                                    "\xff",
+                                                    "\n",
+                                                    "nan",
+                                                    "1e999",
+                                                    "9223372036854775807",
+                                                    "2999999999999999",
+                                                    "\"ph\":"};
+  for (auto left = 1 + rng() % 4; left > 0 && !bytes.empty(); --left) {
+    const size_t at = rng() % bytes.size();
+    switch (keeps_size ? rng() % 2 : rng() % 6) {
+      case 0:
+        bytes[at] = static_cast<char>(rng());
+        break;
+      case 1:
+        bytes[at] = "0777\xff"[rng() % 5];
+        break;
+      case 2:
+        bytes.insert(at, kParts[rng() % kParts.size()]);
+        break;
+      case 3:
+        bytes.erase(at, rng() % 30);
+        break;
+      case 4:
+        bytes.insert(at, bytes.substr(rng() % bytes.size(), rng() % 200));
+        break;
+      default:
+        bytes.resize(rng() % 4 == 0 ? at : bytes.size());
+    }
+  }
+  return bytes;
+}
+
+struct File {
+  int descriptor = memfd_create("fuzz", 0);
+  explicit File(std::string_view bytes = {}) { trace::write_all(descriptor, bytes, "writing"); }
+  ~File() { close(descriptor); }
+  std::string path() const { return "/proc/self/fd/" + std::to_string(descriptor); }
+  std::string bytes() const {
+    return (std::ostringstream() << std::ifstream(path()).rdbuf()).str();
+  }
+};
+
+// Whatever the filter accepts, its output is valid JSON that a second pass leaves alone.
+bool fuzz_trace(const std::string& seed) {
+  const std::string text = mutated(seed);
+  const File input(text), once, twice, scratch;
+  trace::FilterOptions options{.salvage = rng() % 2 == 0};
+  if (rng() % 4 == 0) options.trim.steps = {0, 1000};
+  if (rng() % 4 == 0) options.trim.streams = {{{-1, 7}}};
+  try {
+    trace::summarize(input.descriptor, scratch.descriptor, 5, options.salvage, {});
+    trace::filter(input.descriptor, once.descriptor, scratch.descriptor, options, {});
+  } catch (const trace::InputError&) {
+    return false;
+  }
+  try {
+    const auto again = trace::filter(once.descriptor, twice.descriptor, scratch.descriptor, {}, {});
+    if (again.scan.repairs.empty()) return true;
+  } catch (const trace::InputError& error) {  // it may have kept only events without a phase
+    if (std::string_view(error.what()).starts_with("this is JSON")) return true;
+  }
+  std::fprintf(stderr, "invalid output for:\n%s\n", text.c_str());
+  std::abort();
+}
+
+// The checksum is made to match, so that damage gets through to the tar and gzip code.
+bool fuzz_shard(shards::Reader& reader, const File& index) {
+  std::string tar;
+  shards::append_member(tar, "0.json", "{}", false);
+  shards::append_member(tar, "0.x.npy", std::string(3000, 'x') + std::string(kTrace), true);
+  tar = mutated(tar, rng() % 2 == 0);
+  const std::array record{static_cast<uint32_t>(tar.size()), shards::checksum(tar)};
+  if (pwrite(index.descriptor, record.data(), sizeof record, 0) < 0) std::abort();
+  const auto or_noise = [](uint64_t value) {
+    return rng() % 16 == 0 ? rng() >> rng() % 64 : value;
+  };
+  const File shard(tar);
+  const std::shared_ptr<shards::Block> block(new shards::Block{
+      shard.path(), or_noise(0), or_noise(tar.size()), or_noise(9000), or_noise(0),
+      static_cast<uint32_t>(or_noise(1)), static_cast<uint32_t>(or_noise(0)), 1});
+  reader.submit(block);
+  while (!block->is_done) reader.wait(*block, std::chrono::seconds(1));
+  return block->error.empty() && block->samples.at(0).error.empty();
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  std::vector<std::string> seeds(4, std::string(kTrace));
+  for (int i = 2; i < count; ++i) {
+    seeds.push_back((std::ostringstream() << std::ifstream(arguments[i]).rdbuf()).str());
+  }
+  const File index;
+  shards::Reader reader(index.path(), 2);
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(std::stoi(arguments[1]));
+  size_t rounds = 0, traces = 0, samples = 0;
+  for (; std::chrono::steady_clock::now() < end; ++rounds) {
+    traces += fuzz_trace(seeds[rng() % seeds.size()]);
+    samples += fuzz_shard(reader, index);
+  }
+  std::printf("%zu rounds: %zu traces and %zu samples were accepted\n", rounds, traces, samples);
+}

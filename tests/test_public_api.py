@@ -1,0 +1,60 @@
+"""What is public is kept for good. Add to data/public_api.txt; never change or remove a line."""
+
+import dataclasses
+import inspect
+import pkgutil
+import typing
+
+import torchpace as tp
+from helpers import TESTS
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(found.replace(parameters=bare, return_annotation=found.empty))
+
+
+def describe(name, value):
+    if dataclasses.is_dataclass(value):
+        for field, hint in typing.get_type_hints(value).items():
+            yield f"{name}.{field}"
+            for inner in filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))):
+                yield from (f"{name}.{field}.{f.name}" for f in dataclasses.fields(inner))
+    elif inspect.ismodule(value):
+        for member in value.__all__:
+            yield from describe(f"{name}.{member}", getattr(value, member))
+    else:
+        yield name + signature(value.__init__ if inspect.isclass(value) else value)
+    if inspect.isclass(value):
+        ours = [cls for cls in value.__mro__ if cls.__module__.startswith("torchpace")]
+        for member in {m for cls in ours for m in vars(cls) if not m.startswith("_")}:
+            found = getattr(value, member)
+            yield f"{name}.{member}" + (signature(found) if inspect.isfunction(found) else "")
+
+
+def surface():
+    lines = set(describe("torchpace", tp))
+    for name, value in (("span", tp.gpu_timer("x")), ("meter", tp.meter("x"))):
+        lines |= {f"{name}.{member}" for member in dir(value) if not member.startswith("_")}
+    return sorted(lines)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == (TESTS / "data" / "public_api.txt").read_text().splitlines()
+
+
+def test_only_the_documented_modules_are_public():
+    public = {m.name for m in pkgutil.iter_modules(tp.__path__) if not m.name.startswith("_")}
+    assert public == {"lightning", "meters", "shards", "trace", "transformers"}
+
+
+def test_the_reference_has_every_function_with_its_signature():
+    reference = (TESTS.parent / "docs" / "api.md").read_text().replace('"', "'")
+    functions = [line.removeprefix("torchpace.") for line in surface() if "(" in line]
+    top = [
+        f
+        for f in functions
+        if f.split("(")[0].removeprefix("trace.").removeprefix("shards.").isidentifier()
+    ]
+    assert len(top) > 20 and [f for f in top if f not in reference] == []

@@ -1,0 +1,81 @@
+"""What version 1 stored must open in every release. The files in data/v1 are never rewritten."""
+
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+
+import torchpace as tp
+from helpers import TESTS
+from torchpace import meters, shards
+
+V1 = TESTS / "data" / "v1"
+
+
+def stored(name):
+    return json.loads((V1 / name).read_text())
+
+
+def sample(index):
+    x = torch.full((600,), index, dtype=torch.bfloat16)
+    return {"x": x, "label": (index, torch.tensor(index)), "raw": b"ab"}
+
+
+def assert_samples(found, indices):
+    for a, b in zip(found, map(sample, indices), strict=True):
+        assert a["x"].equal(b["x"]) and (a["label"], a["raw"]) == (b["label"], b["raw"])
+
+
+def test_a_registrys_state():
+    tp.load_state_dict(stored("state.json"))
+    report, expected = tp.report(), tp.Report.load(V1 / "report.json")
+    assert (report.steps, report.meters["loss"].mean, report.meters["loss"].nonfinite) == (
+        12,
+        5.5,
+        1,
+    )
+    assert (report.timers, report.rates, report.prefetch) == (
+        expected.timers,
+        expected.rates,
+        expected.prefetch,
+    )
+
+
+def test_a_report():
+    report = tp.Report.load(V1 / "report.json")
+    assert report.to_dict().items() >= stored("report.json").items()
+    assert (report.diagnosis.bottleneck, report.diagnosis.syncs[0].call) == ("sync", "item")
+    assert "A typical step" in report._repr_html_()
+
+
+@pytest.mark.parametrize("name", meters.__all__)
+def test_a_meters_state_and_pickle(name):
+    meter = getattr(meters, name)()
+    meter.load_state_dict(stored("meters.json")[name])
+    unpickled = pickle.loads((V1 / "meters.pickle").read_bytes())[name]
+    for each in (meter, unpickled):
+        assert (each.sum if name == "AverageMeter" else each.n, each.round) == (3, 2)
+
+
+def test_a_json_log_is_continued_in_the_same_form(tmp_path, add_sink):
+    add_sink(tp.JsonSink(shutil.copy(V1 / "log.jsonl", tmp_path)))
+    tp.meter("loss").update(1)
+    tp.flush()
+    *old, new = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
+    assert new.keys() >= old[0].keys() and [row["step"] for row in old] == [6, 12]
+
+
+def test_shards_and_a_position_in_them():
+    assert_samples(shards.ShardDataset(V1 / "shards", shuffle=False), range(4))
+    position = stored("shard_position.json")
+    iterator = iter(shards.ShardDataset(V1 / "shards"))
+    iterator.load_state_dict(position["state"])
+    assert_samples(iterator, position["rest"])
+
+
+def test_an_unfinished_pack(tmp_path):
+    folder = shutil.copytree(V1 / "unfinished", tmp_path / "pack")
+    shards.pack([None, None, sample(2), sample(3)], folder, workers=0)
+    assert_samples(shards.ShardDataset(folder, shuffle=False), range(4))
