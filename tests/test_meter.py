@@ -70,6 +70,15 @@ def test_nan_and_inf_are_counted_apart_and_shown(device, logged):
     assert rows == [(0, {"loss": 2, "nonfinite/loss": 2, "nonfinite/diverged": 1})]
 
 
+def test_a_value_inside_torch_func_is_taken(capfd):
+    def loss(x):
+        tp.meter("m").update(x.sum())
+        return x.sum()
+
+    torch.func.grad(loss)(torch.ones(3))
+    assert (tp.meter("m").val, capfd.readouterr().err) == (3, "")
+
+
 def test_no_autograd_graph_stays_alive(device):
     leaf = torch.ones(1).to(device).requires_grad_()
     alive = weakref.ref(leaf)

@@ -168,6 +168,24 @@ def test_tensors_of_every_size_leave_the_workers_intact(start):
     assert (index, inner.worker_init_fn, sys.getswitchinterval()) == (59, initialize, interval)
 
 
+class Large(Dataset):
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return torch.full((600_000 + 9999 * (index % 7),), index), torch.tensor(index)
+
+
+@pytest.mark.parametrize("kept_every", [1, 13, 99])
+def test_a_large_tensor_from_a_worker_is_never_overwritten_while_it_is_kept(kept_every):
+    kept = {}
+    for index, (x, y) in enumerate(tp.prefetch(DataLoader(Large(), None, num_workers=2), "cpu")):
+        assert x.min() == x.max() == y == index
+        if index % kept_every == kept_every - 1:
+            kept[index] = x[5:]
+    assert all(x.min() == x.max() == index for index, x in kept.items())
+
+
 def test_persistent_workers_start_over_after_a_break(device):
     loader = tp.prefetch(DataLoader(range(20), num_workers=1, persistent_workers=True), device)
     for _ in range(5):

@@ -110,7 +110,7 @@ class Parser {
       }
       const char* letters = p + (*p == '-' ? 1 : 0);
       for (const std::string_view known : {"infinity", "inf", "nan(ind)", "nan"}) {
-        if (strncasecmp(letters, known.data(), known.size()) != 0) continue;  // NOLINT: has a size
+        if (strncasecmp(letters, known.data(), known.size()) != 0) continue;
         edits_.emplace_back(p, 0, Repair::kNumber, "\"");
         edits_.emplace_back(letters + known.size(), 0, Repair::kUncounted, "\"");
         return letters + known.size();
@@ -144,7 +144,8 @@ class Parser {
     p = skip_stray_commas(skip_space(p + 1));
     if (*p == closer) return p + 1;
     for (;;) {
-      if ((p = item(p)) == nullptr) return nullptr;
+      p = item(p);
+      if (p == nullptr) return nullptr;
       p = skip_space(p);
       if (*p == closer) return p + 1;
       if (*p != ',') return fail(p, "expected ',' or a closing bracket");

@@ -14,8 +14,8 @@ constexpr size_t kChunk = 256 << 10;
 // A parse that ends this near the buffer's end may have been cut short, and is tried again.
 constexpr ptrdiff_t kLookahead = 512;
 
-struct Damage {
-  std::string message;
+struct Damage : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 class Scanner {
@@ -26,12 +26,13 @@ class Scanner {
     try {
       document();
     } catch (const Damage& damage) {
-      if (!has_list_) throw InputError("this is no whole trace: " + damage.message);
+      if (!has_list_) throw InputError(std::string("this is no whole trace: ") + damage.what());
       if (!salvage) {
-        throw InputError(damage.message + ". Pass salvage=True or --salvage to keep the " +
+        throw InputError(std::string(damage.what()) +
+                         ". Pass salvage=True or --salvage to keep the " +
                          std::to_string(result_.events) + " whole events before it");
       }
-      result_.salvaged = damage.message;
+      result_.salvaged = damage.what();
     }
     if (!has_list_ || (result_.events > 0 && !has_phase_)) {
       throw InputError("this is JSON, but no profiler trace: it has no list of trace events");
@@ -129,7 +130,8 @@ class Scanner {
       if (next != ',') fail(here(), "expected ',' or a closing bracket");
       const uint64_t comma = offset_of(here());
       ++position_;
-      if ((next = peek()) == closer) add_edit(comma, {nullptr, 1, Repair::kComma});
+      next = peek();
+      if (next == closer) add_edit(comma, {nullptr, 1, Repair::kComma});
     }
     if (next == closer) ++position_;
     return next != closer;

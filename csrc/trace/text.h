@@ -73,7 +73,10 @@ inline const char* skip_number(const char* p) {
   } else if (!digits()) {
     return nullptr;
   }
-  if (*p == '.' && (++p, !digits())) return nullptr;
+  if (*p == '.') {
+    ++p;
+    if (!digits()) return nullptr;
+  }
   if ((*p | 0x20) != 'e') return p;
   p += p[1] == '+' || p[1] == '-' ? 2 : 1;
   return digits() ? p : nullptr;

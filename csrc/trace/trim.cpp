@@ -68,7 +68,7 @@ void Trim::choose_steps(int64_t first, int64_t last) {
     const Interval known = worked.value_or(Interval{entry.start, entry.finish});
     worked = {std::min(known.first, entry.start), std::max(known.second, entry.finish)};
   });
-  if (worked) gpu_time_ = worked;
+  gpu_time_ = worked.value_or(*host_time_);
 }
 
 bool Trim::is_on_other_stream(const Entry& entry) const {

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -39,7 +39,7 @@ class Probe:
         self._deadline = time.monotonic() + seconds
         self._tracer = native.Tracer(torch.Tensor, seconds, self._after_sync)
         self._filter: Any = ("ignore", self, UserWarning, None, 0)
-        self._filters: Any = warnings.filters
+        self._filters = cast(list[Any], warnings.filters)
         self._is_on = True
         self._sets_mode = False
         if native.device_in_use() >= 0:

@@ -1,8 +1,8 @@
-"""A cheaper way for small tensors to leave a DataLoader's workers.
+"""A cheaper way for tensors to leave a DataLoader's workers.
 
 PyTorch sends each tensor as a file descriptor, over a new authenticated connection: hundreds of
 microseconds of Python on the receiving side, all of it holding the GIL. Here each worker copies
-small tensors into a ring in shared memory instead, and sends only their offsets. Anything else,
+its tensors into a ring in shared memory instead, and sends only their offsets. Anything else,
 and anything that finds the ring full, goes PyTorch's way.
 """
 
@@ -15,6 +15,7 @@ import struct
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
@@ -25,10 +26,12 @@ from torch.utils.data import DataLoader
 
 from . import tensors
 
-_RING_BYTES = 8 << 20  # for each worker
-_LARGEST = 1 << 20
-_CURSOR = struct.Struct("Q")  # how many bytes have been read; it lies before each ring
-_STRIDE = _RING_BYTES + mmap.PAGESIZE
+# A worker uses as much of its ring as a few of its largest tensors need. The rest is never touched.
+_SHORTEST_RING, _LONGEST_RING, _BATCHES = 8 << 20, 512 << 20, 5
+_LARGEST_COPY = 1 << 20  # larger tensors stay in the ring until they are freed
+_ALIGNMENT = 64
+_CURSOR = struct.Struct("Q")  # how many bytes have been given back; it lies before each ring
+_STRIDE = _LONGEST_RING + _SHORTEST_RING
 
 _channels: "weakref.WeakValueDictionary[bytes, _Channel]" = weakref.WeakValueDictionary()
 
@@ -36,12 +39,18 @@ _channels: "weakref.WeakValueDictionary[bytes, _Channel]" = weakref.WeakValueDic
 class _Channel:
     """Stands in for `worker_init_fn`, so that the loader's iterator keeps it alive."""
 
-    def __init__(self, init: Callable[[int], None] | None, key: bytes, descriptor: int) -> None:
+    def __init__(
+        self, init: Callable[[int], None] | None, key: bytes, descriptor: int, size: int = 0
+    ) -> None:
         self._init = init
         self._key = key
         self._descriptor = descriptor
-        self._written = 0
+        self._written = self._origin = 0
+        self._length = _SHORTEST_RING
+        self.loans: dict[int, _Loans] = {}
         weakref.finalize(self, os.close, descriptor).atexit = False
+        if size:
+            os.ftruncate(descriptor, size)
         self.memory = mmap.mmap(descriptor, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,18 +76,40 @@ class _Channel:
             self._init(worker)
 
     def _send(self, tensor: torch.Tensor, base: int) -> Any:
-        if not (tensors.is_plain(tensor) and tensor.is_contiguous()):
+        if not (tensors.is_plain(tensor) and tensor.is_contiguous() and tensor.numel()):
             return None
-        size, start = tensor.nbytes, self._written
-        if start % _RING_BYTES + size > _RING_BYTES:
-            start += -start % _RING_BYTES
-        (read,) = _CURSOR.unpack_from(self.memory, base)
-        if not 0 < size <= _LARGEST or start + size - read > _RING_BYTES:
+        size, (freed,) = tensor.nbytes, _CURSOR.unpack_from(self.memory, base)
+        room = size + -size % _ALIGNMENT
+        if freed == self._written and self._length < _BATCHES * room <= _LONGEST_RING:
+            self._length, self._origin = _BATCHES * room + _SHORTEST_RING // 8, self._written
+        at = (self._written - self._origin) % self._length
+        skipped, at = (self._length - at, 0) if at + room > self._length else (0, at)
+        if self._written + skipped + room - freed > self._length:
             return None
-        offset = base + mmap.PAGESIZE + start % _RING_BYTES
-        self.memory[offset : offset + size] = (ctypes.c_char * size).from_address(tensor.data_ptr())
-        self._written = start + size
+        offset = base + mmap.PAGESIZE + at
+        # ctypes lets go of the GIL, which the worker's dataset needs.
+        target = ctypes.c_char.from_buffer(self.memory, offset)
+        ctypes.memmove(ctypes.addressof(target), tensor.data_ptr(), size)
+        self._written += skipped + room
         return _receive, (self._key, base, offset, size, self._written, tensor.dtype, *tensor.shape)
+
+    def view(self, offset: int, size: int) -> Any:
+        return memoryview(self.memory)[offset : offset + size]
+
+
+class _Loans:
+    """The parts of one ring that this process has received, oldest first."""
+
+    def __init__(self, memory: mmap.mmap, base: int) -> None:
+        self._memory = memory
+        self._base = base
+        self._loans: deque[tuple[int, weakref.ref[Any] | None]] = deque()
+
+    def add(self, end: int, user: Any) -> None:
+        """Gives the worker back all that is no longer used, up to the first part that is."""
+        self._loans.append((end, None if user is None else weakref.ref(user)))
+        while self._loans and ((oldest := self._loans[0][1]) is None or oldest() is None):
+            _CURSOR.pack_into(self._memory, self._base, self._loans.popleft()[0])
 
 
 def _reopen(init: Callable[[int], None] | None, key: bytes, descriptor: Any) -> _Channel:
@@ -86,12 +117,15 @@ def _reopen(init: Callable[[int], None] | None, key: bytes, descriptor: Any) -> 
 
 
 def _receive(
-    key: bytes, base: int, offset: int, size: int, read: int, dtype: torch.dtype, *shape: int
+    key: bytes, base: int, offset: int, size: int, end: int, dtype: torch.dtype, *shape: int
 ) -> torch.Tensor:
-    memory = _channels[key].memory
-    data = bytearray(memoryview(memory)[offset : offset + size])
-    _CURSOR.pack_into(memory, base, read)
-    flat = torch.frombuffer(data, dtype=dtype)
+    channel = _channels[key]
+    if base not in channel.loans:
+        channel.loans[base] = _Loans(channel.memory, base)
+    is_lent = size > _LARGEST_COPY
+    data = channel.view(offset, size) if is_lent else bytearray(channel.view(offset, size))
+    channel.loans[base].add(end, data if is_lent else None)
+    flat = torch.frombuffer(data, dtype=dtype)  # which holds `data` for as long as it lives
     return flat if len(shape) == 1 else flat.resize_(shape)
 
 
@@ -104,8 +138,9 @@ def quick_transport(loader: Any) -> Iterator[None]:
         return
     init, key = loader.worker_init_fn, os.urandom(8)
     descriptor = os.memfd_create("torchpace")
-    os.ftruncate(descriptor, loader.num_workers * _STRIDE)
-    vars(loader)["worker_init_fn"] = _channels[key] = _Channel(init, key, descriptor)
+    with contextlib.suppress(OSError, ValueError):  # a limit on file size or address space
+        channel = _Channel(init, key, descriptor, loader.num_workers * _STRIDE)
+        vars(loader)["worker_init_fn"] = _channels[key] = channel
     try:
         yield
     finally:

@@ -153,10 +153,12 @@ def _read(
     decode, take = Decoder().decode, reader.take
 
     def submit(piece: _plan.Piece) -> _shards.Block:
-        shard, count, *extent = blocks[piece.block].tolist()
+        shard, count, offset, size, unpacked = blocks[piece.block].tolist()
         records = len(blocks) * BLOCK.itemsize + firsts[piece.block] * RECORD.itemsize
         path = os.fsencode(folder / shard_name(shard))
-        return reader.submit(path, *extent, records, count, piece.first, piece.samples)
+        return reader.submit(
+            path, offset, size, unpacked, records, count, piece.first, piece.samples
+        )
 
     ahead: list[_shards.Block] = []
     for number, window in enumerate(windows):

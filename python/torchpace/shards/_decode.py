@@ -48,8 +48,11 @@ def _namedtuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     ):
         return known
     like: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
-    like.__reduce__ = lambda self: (_make, (module, name, fields, list(self)))
-    return like
+
+    def reduce(self: Any) -> Any:  # so that it can leave a worker
+        return _make, (module, name, fields, list(self))
+
+    return type(name, (like,), {"__reduce__": reduce, "__slots__": ()})
 
 
 def _make(module: str, name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
