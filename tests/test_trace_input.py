@@ -22,13 +22,15 @@ PLAIN = json.dumps(document(EVENTS), indent=2, ensure_ascii=False).encode()
         b"\xef\xbb\xbf" + PLAIN.replace(b"\n", b"\r\n"),
         json.dumps(document(EVENTS), separators=(",", ":"), sort_keys=True),
         json.dumps(EVENTS, indent="\t"),
+        json.dumps(json.loads(json.dumps(EVENTS), parse_int=float)),
     ],
-    ids=["gzip", "two gzip members", "BOM and CRLF", "compact and sorted", "bare array"],
+    ids=["gzip", "two gzip members", "BOM and CRLF", "compact and sorted", "bare array", "7.0"],
 )
 def test_every_form_reads_the_same(tmp_path, content):
     output, result = filtered(tmp_path, content)
     assert output in (EVENTS, document(EVENTS)) and not result.repairs
-    assert trace.summarize(tmp_path / "in.json").busy_us == 2
+    (stream,) = trace.summarize(tmp_path / "in.json").streams
+    assert (stream.stream, stream.busy_us) == (7, 2)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 // PyTorch, which calls stall, and what its copies cost on the device. It runs no Python code of
 // its own, so it slows the step little and torch.compile never sees it.
 #include <pybind11/stl.h>
+#include <sys/resource.h>
 
 #include <functional>
 
@@ -20,6 +21,13 @@ Ns cpu_time() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+// How often this thread has gone to sleep, as opposed to being preempted.
+int64_t sleeps() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nvcsw;
 }
 
 std::string_view text_of(PyObject* object) {
@@ -105,7 +113,9 @@ class Tracer {
 
   void on_stall(Ns time, bool was_torch) {
     const Ns cpu = cpu_time();
-    const Ns waited = std::min(time - last_, (time - cpu) - off_cpu_);
+    const int64_t slept = sleeps();
+    const bool has_slept = std::exchange(sleeps_, slept) != slept;
+    const Ns waited = has_slept ? std::min(time - last_, (time - cpu) - off_cpu_) : 0;
     off_cpu_ = time - cpu;
     const bool is_bytecode = calls_.empty();  // which may be operators on tensors
     if ((was_torch || is_bytecode) && stalls.size() < kMostRecords) {
@@ -177,6 +187,7 @@ class Tracer {
   Ns run_start_ = last_;
   Ns run_waited_ = 0;
   Ns off_cpu_ = last_ - cpu_time();
+  int64_t sleeps_ = sleeps();
   int loader_depth_ = 0;
   std::vector<Call> calls_;
 };

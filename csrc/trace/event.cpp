@@ -13,7 +13,8 @@ std::optional<int64_t> integer_of(std::string_view text) {
   int64_t value = 0;
   const char* end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data(), end, value);
-  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+  const bool is_whole = stop == end || std::string_view(stop, end) == ".0";  // as pandas writes it
+  return error == std::errc() && is_whole ? std::optional(value) : std::nullopt;
 }
 
 std::optional<Ns> time_of(std::string_view text) {

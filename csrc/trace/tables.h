@@ -30,13 +30,14 @@ class Interner {
   uint32_t last_ = 0;
 };
 
-// Numbers each (pid, tid), and each pid. "7" and 7 are the same.
+// Numbers each (pid, tid), and each pid. "7", 7 and 7.0 are the same.
 class Lanes {
  public:
   uint32_t number_of(std::string_view pid, std::string_view tid) {
     if (pid == last_pid_ && tid == last_tid_ && !processes_of_.empty()) return last_;
     last_pid_ = pid;
     last_tid_ = tid;
+    for (std::string_view* id : {&pid, &tid}) id->remove_suffix(id->ends_with(".0") ? 2 : 0);
     last_ = lanes_.number_of(key_.assign(pid).append(1, '\0').append(tid));
     if (last_ == processes_of_.size()) processes_of_.push_back(processes_.number_of(pid));
     return last_;

@@ -20,6 +20,8 @@ def versioned(operation: str, data: Any, kind: str, version: int, source: str) -
     """Checks the `format` and `version` fields that all of our formats carry."""
     if not isinstance(data, dict) or data.get("format") != kind:
         raise ValueError(f"{operation}: expected {source}, and got {reprlib.repr(data)}")
+    if not isinstance(data.get("version"), int | float):
+        raise ValueError(f"{operation}: the version must be a number, not {data.get('version')!r}")
     if data.get("version") not in range(1, version + 1):
         raise ValueError(
             f"{operation}: this is version {reprlib.repr(data.get('version'))} of {kind}, and "

@@ -48,6 +48,8 @@ def _build(kind: Any, data: Any, path: str) -> Any:
             raise ValueError(f"{path} lacks {', '.join(hints.keys() - values.keys())}") from None
     if kind is float and data is None:
         return math.nan
+    if kind is int and type(data) is float and data.is_integer():
+        return int(data)
     if type(data) is kind or (kind is float and type(data) is int and abs(data) < 1e300):
         return data
     raise ValueError(f"{path} is {reprlib.repr(data)}")
