@@ -74,3 +74,9 @@ def logged(add_sink):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _no_forks_under_tsan(monkeypatch):
+    if "libtsan" in os.environ.get("LD_PRELOAD", ""):
+        monkeypatch.setattr(os, "fork", lambda: pytest.skip("TSan cannot fork with threads alive"))

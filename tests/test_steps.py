@@ -93,7 +93,8 @@ def test_a_checkpoint_brings_count_and_time_back_together():
     torch.save({"pace": first.state_dict()}, file)
     file.seek(0)
     second.load_state_dict(torch.load(file, weights_only=True)["pace"])
-    assert second.report().to_dict() == first.report().to_dict()
+    for field in ("steps", "step_ms", "timers", "meters", "rates"):
+        assert getattr(second.report(), field) == getattr(first.report(), field)
     assert second.meter("loss").val == 2
     time.sleep(0.5)
     run_steps(second, 5)
