@@ -30,14 +30,23 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def append_whole(path: Path, data: bytes) -> None:
-    """Appends all of `data` in one write, or takes back the part that fitted."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab", buffering=0) as file:
-        written = 0
-        try:
-            while written < len(data):
-                written += file.write(data[written:])
-        except OSError:
-            if written:
-                file.truncate(file.tell() - written)
-            raise
+    """Appends all of `data` in one write, or takes back the part that fitted.
+
+    It makes three system calls, because each hands the GIL to the training thread and back.
+    """
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    try:
+        descriptor = os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, flags, 0o666)
+    written = 0
+    try:
+        while written < len(data):
+            written += os.write(descriptor, data[written:])
+    except OSError:
+        if written:
+            os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR) - written)
+        raise
+    finally:
+        os.close(descriptor)

@@ -59,6 +59,7 @@ class TensorBoardSink(Sink):
     def __init__(self, folder_or_writer: Any) -> None:
         self._writer: Any = None
         self._file: Path | None = None
+        self._has_written = False
         if hasattr(folder_or_writer, "add_scalar"):
             self._writer = folder_or_writer
         else:
@@ -76,8 +77,8 @@ class TensorBoardSink(Sink):
             name = f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}.{os.urandom(2).hex()}"
             folder = self._folder / f"rank{rank}" if rank else self._folder
             self._file = folder / f"events.out.tfevents.{name}"
-        is_new = not self._file.exists() or self._file.stat().st_size == 0
-        append_whole(self._file, self._encode(records, header=is_new))
+        append_whole(self._file, self._encode(records, header=not self._has_written))
+        self._has_written = True
 
     @staticmethod
     def _encode(records: Sequence[Record], header: bool) -> bytes:
