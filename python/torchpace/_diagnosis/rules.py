@@ -41,7 +41,7 @@ def _cause_of_idling(name: str, stage: Stage, exposed: float, has_input: bool) -
     """For a stage that is no input: why the GPU idles under it, and for how long at least."""
     if stage.busy is None:
         return "unknown", exposed
-    idle = min(max(stage.device - stage.busy - stage.copying, 0.0), exposed)
+    idle = min(max(stage.device - stage.busy - stage.copying, stage.idle_after_sync), exposed)
     if stage.busy < DRY_MS + 0.02 * stage.device:  # it launches next to nothing
         return ("host" if has_input or name != UNTIMED else "mixed"), idle
     if stage.foreign < 0.5 * stage.working:

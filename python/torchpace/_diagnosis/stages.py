@@ -15,6 +15,7 @@ from .recording import Moment, Recording, Sample, Step
 
 UNTIMED = "(untimed)"
 DRY_MS = 0.05  # a lag below this is an empty queue
+_RETURN_MS = 0.2  # from the end of a sync to the next line of the script
 
 
 class Segment(NamedTuple):
@@ -110,6 +111,7 @@ class Stage:
     waiting_exposed: float = 0.0
     copying: float = 0.0  # device time
     foreign: float = 0.0
+    idle_after_sync: float = 0.0  # a sync empties the queue, and nothing is launched for this long
     off_cpu: float = 0.0
     communicates: bool = False
     # From held steps: the GPU's own time for the stage's work.
@@ -136,6 +138,8 @@ def _add_traced(stages: dict[str, Stage], sample: Sample, weight: float) -> None
             share = _overlap(segment, begin, end) * weight
             if end - begin > 0.15 * sample.step.ms:  # short ones are the cost of launching
                 stage.foreign += share
+            if any(0 <= begin - wait.end < _RETURN_MS for wait in sample.waits):
+                stage.idle_after_sync += share
             stage.off_cpu += share * off_cpu / (end - begin)
         stage.communicates |= any(
             segment.begin[0] <= time <= segment.end[0] for time in sample.collectives
