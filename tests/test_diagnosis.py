@@ -103,7 +103,7 @@ class Slow(Dataset):
         return 30
 
     def __getitem__(self, index):
-        time.sleep(0.02) if self.work == "storage" else host_work(20)
+        time.sleep(0.04) if self.work == "storage" else host_work(40)
         return index
 
 

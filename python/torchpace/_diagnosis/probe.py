@@ -99,7 +99,11 @@ class Probe:
         stalls = tracer.stalls
         for at, call, file, line in self._warned:
             # The warning comes as the call returns, so the wait is the stall just before it.
-            near = [stall for stall in stalls if at - 0.3 < stall[1] <= at and stall[2] == call]
+            # A name that only syncs have allows for the thread being preempted in between.
+            slack_ms = 0.5 if call in ("", "to") else 20
+            near = [
+                stall for stall in stalls if at - slack_ms < stall[1] <= at and stall[2] == call
+            ]
             begin, end, _ = max(near, key=lambda s: s[1] - s[0], default=(at, at, ""))
             stalls = [stall for stall in stalls if stall[1] > at]
             if not any(wait.begin <= at <= wait.end for wait in waits):
