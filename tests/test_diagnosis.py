@@ -87,12 +87,13 @@ def test_diagnosing_adds_no_sync_and_a_busy_gpu_is_never_held():
 def test_launch_overhead_takes_sampling_to_see(sample, verdict):
     registry, x = tp.Registry(sample=sample), torch.ones(8).cuda()
     with simcuda.counting("blocking_calls") as grown:
-        for _ in range(30):
+        for _ in range(100):
             with registry.gpu_timer("train"):
                 for _ in range(400):
                     x = x + 1
             registry.step()
-    assert (registry.report().diagnosis.bottleneck, grown["blocking_calls"]) == (verdict, 0)
+    found = registry.report().diagnosis
+    assert (found.bottleneck, grown["blocking_calls"]) == (verdict, 0), found.advice
 
 
 class Slow(Dataset):

@@ -45,13 +45,19 @@ def _plan_holds(sample: Sample, steps: list[Step]) -> dict[int, float]:
     return dict(sorted(holds.items(), key=lambda hold: -hold[1])[:3])
 
 
+def _fell_short(sample: Sample) -> bool:
+    """Whether the host was slower than planned for, so that the GPU caught up with it."""
+    parts = [part for part in segments(sample.step, sample) if part.kind == "host"]
+    return sum(part.exposed for part in parts) > 0.2 * sum(part.host for part in parts)
+
+
 def _disagree(held: deque[Sample]) -> bool:
     """Whether the GPU's work varies so much from step to step that another hold is worth it."""
     busy = [
         sum(part.device for part in segments(sample.step, sample) if part.kind == "host")
         for sample in held
     ]
-    return len(held) != held.maxlen and (len(busy) == 1 or max(busy) > 1.1 * min(busy) + 0.1)
+    return len(busy) == 1 or max(busy) > 1.1 * min(busy) + 0.1
 
 
 class Sampler:
@@ -131,8 +137,14 @@ class Sampler:
             if plans and is_due and sample.step.on_gpu and not sample.holds:
                 calm = [step for step in steps.values() if step.number not in self._disturbed]
                 self._holds = _plan_holds(sample, calm[-5:])
-            elif plans and sample.holds and _disagree(self._held) and self._steps < _THEN_EVERY:
-                self._holds = self._last_holds
+            elif plans and sample.holds and len(self._held) != self._held.maxlen:
+                if _fell_short(sample):
+                    longer = {
+                        n: min(1.5 * ms, _LONGEST_HOLD_MS) for n, ms in self._last_holds.items()
+                    }
+                    self._holds = longer
+                elif _disagree(self._held):
+                    self._holds = self._last_holds
         # A step that the GPU never finishes must not keep us looking.
         if self._unread and behind > _MOST_STEPS:
             self._unread.popleft()
