@@ -1,4 +1,6 @@
 // Moves bytes late, in the order of their copies' end times.
+#include <pthread.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <utility>
@@ -23,6 +25,7 @@ Mover& mover() {
 
 // Polls while copies keep coming, so that queueing one costs its caller no wake-up.
 [[noreturn]] void move_forever() {
+  pthread_setname_np(pthread_self(), "simcuda");  // or it has the name of whoever copied first
   for (int idle = 0;;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     run_moves(now());
