@@ -189,12 +189,10 @@ def test_forked_workers_get_host_times_and_leave_the_parent_alone():
 def test_exit_with_spans_in_flight_is_clean():
     done = script("""
         value = torch.ones(1).cuda()
-        def wait_forever():
-            while True:
-                with tp.gpu_timer("daemon") as span:
-                    gpu_work(100)
-                span.device_ms
-        threading.Thread(target=wait_forever, daemon=True).start()
+        with tp.gpu_timer("awaited") as span:
+            gpu_work(3000)
+        # It only waits: a daemon thread that is inside torch at exit aborts without us too.
+        threading.Thread(target=lambda: span.device_ms, daemon=True).start()
         for _ in range(100):
             with tp.gpu_timer("x"):
                 gpu_work(10)
