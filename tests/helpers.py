@@ -1,3 +1,4 @@
+import ctypes
 import functools
 import json
 import os
@@ -37,6 +38,13 @@ def _cycles_per_ms():
 def gpu_work(ms):
     """Queues a kernel of that length: exactly on the simulator, closely on a GPU."""
     torch.cuda._sleep(int(ms * _cycles_per_ms()))
+
+
+def blocking_stream():
+    """A stream that keeps in order with the default one, as torch's own do not."""
+    handle = ctypes.c_void_p()
+    assert ctypes.CDLL(None).cudaStreamCreate(ctypes.byref(handle)) == 0
+    return torch.cuda.ExternalStream(handle.value)
 
 
 def about(ms):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import simcuda
-from helpers import gpu_work, script
+from helpers import blocking_stream, gpu_work, script
 
 pytestmark = pytest.mark.simulator
 
@@ -85,6 +85,30 @@ def test_a_full_launch_queue_holds_the_host_back():
         for _ in range(1100):
             gpu_work(0.001)
     assert grown["queue_stalls"] > 0
+
+
+def test_a_blocking_stream_keeps_in_order_with_the_default_one():
+    stream = blocking_stream()
+    with torch.cuda.stream(stream):
+        gpu_work(50)
+    gpu_work(1)
+    assert simcuda.tail_ms(torch.cuda.default_stream()) - simcuda.tail_ms(stream) > 0.99
+
+
+def test_streams_share_the_link_in_each_direction():
+    host, device = torch.ones(250).pin_memory(), torch.ones(250).cuda()
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    with simcuda.settings(bytes_per_second=5000):
+        for stream, ends in zip(streams, [(device, host)] * 2 + [(host, device)], strict=True):
+            with torch.cuda.stream(stream):
+                torch.Tensor.copy_(*ends, non_blocking=True)
+    first, second, back = map(simcuda.tail_ms, streams)
+    assert second - first == pytest.approx(200, abs=0.1) and back < second
+
+
+def test_device_memory_runs_out():
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(17 << 30, dtype=torch.uint8, device="cuda")
 
 
 def test_a_careless_thread_creates_a_context_on_gpu_0():

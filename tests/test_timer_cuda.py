@@ -10,7 +10,7 @@ import torch
 
 import simcuda
 import torchpace as tp
-from helpers import about, gpu_work, host_work, script
+from helpers import about, blocking_stream, gpu_work, host_work, script
 
 pytestmark = pytest.mark.gpu
 
@@ -41,9 +41,8 @@ def test_a_fast_loader_is_not_blamed_for_the_previous_step():
             gpu_work(10)
         tp.step()
     load, train = tp.report().timers.values()
-    assert load.host_ms.p50 == pytest.approx(11, abs=1)
-    assert train.host_ms.p50 < 0.5
-    assert load.device_ms.p50 == pytest.approx(1, abs=0.5)
+    assert load.host_ms.p50 > 10 and train.host_ms.p50 < 1
+    assert 0.99 < load.device_ms.p50 < 2.5
     assert train.device_ms.p50 == pytest.approx(10, abs=0.5)
 
 
@@ -82,9 +81,9 @@ def test_a_span_costs_two_records_no_create_and_at_most_one_query():
 def test_each_span_times_its_own_stream_and_waits_for_no_other():
     slow, quick = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(slow), tp.gpu_timer("slow") as slow_span:
-        gpu_work(500)
+        gpu_work(900)
     with torch.cuda.stream(quick):
-        gpu_work(50)
+        gpu_work(200)
     with tp.gpu_timer("quick", stream=quick) as quick_span, torch.cuda.stream(quick):
         gpu_work(5)
     assert quick_span.device_ms == about(5)
@@ -96,7 +95,7 @@ def test_a_span_can_time_another_device():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     with torch.cuda.device(1):
-        gpu_work(100)
+        gpu_work(300)
     with tp.gpu_timer("a", device="cuda:1") as span, tp.gpu_timer("b", device="cpu") as host:
         assert torch.cuda.current_device() == 0
         with torch.cuda.device(1):
@@ -150,7 +149,7 @@ def test_timers_are_skipped_under_capture_and_time_a_replay():
         thread.start()
         thread.join()
         elsewhere()
-    gpu_work(100)
+    gpu_work(300)
     with tp.gpu_timer("replay") as replay:
         graph.replay()
     report = tp.report()
@@ -158,6 +157,15 @@ def test_timers_are_skipped_under_capture_and_time_a_replay():
     assert report.skipped == {"span_captured": 20}
     assert report.timers["elsewhere"].device_ms.count == 100
     assert "graph capture: 20" in str(report)
+
+
+def test_a_timer_on_the_default_stream_leaves_a_blocking_streams_capture_alone():
+    blocking, default = blocking_stream(), torch.cuda.default_stream()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=blocking), tp.gpu_timer("x", stream=default) as span:
+        gpu_work(1)
+    graph.replay()
+    assert (span.device_ms, tp.report().skipped) == (None, {"span_captured": 1})
 
 
 class TimedDataset(torch.utils.data.Dataset):

@@ -57,7 +57,10 @@ bool Event::ready() const { return finished(cuda.event_query(typed(handle_)), "c
 std::optional<double> Event::ms_since(const Event& start) const {
   float ms = 0;
   const cudaError_t result = cuda.event_elapsed(&ms, typed(start.handle_), typed(handle_));
-  return finished(result, "cudaEventElapsedTime") ? std::optional<double>(ms) : std::nullopt;
+  if (finished(result, "cudaEventElapsedTime")) return ms;
+  // After a fault that call may say "not ready" for ever. Only a query is sure to report it.
+  if (ready()) start.ready();
+  return std::nullopt;
 }
 
 void Event::precede(Stream stream) const {

@@ -52,9 +52,13 @@ void PinnedBlock::GiveBack::operator()(std::byte* data) const noexcept {
 }
 
 bool is_pinned(const void* pointer) {
-  cudaPointerAttributes attributes{};
-  check(cuda.pointer_attributes(&attributes, pointer), "cudaPointerGetAttributes");
-  return attributes.type == cudaMemoryTypeHost;
+  // The runtime may be newer than our headers, and CUDA 13 writes 64 bytes more than CUDA 12.
+  struct {
+    cudaPointerAttributes attributes;
+    std::array<std::byte, 256> room;
+  } out{};
+  check(cuda.pointer_attributes(&out.attributes, pointer), "cudaPointerGetAttributes");
+  return out.attributes.type == cudaMemoryTypeHost;
 }
 
 }  // namespace torchpace::device

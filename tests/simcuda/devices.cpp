@@ -32,7 +32,7 @@ SIM_API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
   *p = {};
   std::strcpy(p->name, "Simulated GPU");
   p->major = 9;
-  p->totalGlobalMem = size_t{16} << 30;
+  p->totalGlobalMem = sim::kDeviceMemory;
   p->multiProcessorCount = 100;
   p->warpSize = 32;
   [](auto* q) {  // the field is gone in CUDA 13

@@ -9,7 +9,7 @@ using sim::machine;
 using sim::stream_of;
 
 SIM_API cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
-  SIM_ENTER(kContext);
+  SIM_ENTER(kBlind);
   std::swap(*mode, sim::thread_state().mode);
   return cudaSuccess;
 }
@@ -43,6 +43,7 @@ SIM_API cudaError_t cudaStreamEndCapture(cudaStream_t handle, Capture** graph) {
 
 SIM_API cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
   SIM_ENTER(kContext);
+  if (sim::implicit_capture(stream_of(handle))) return fail(cudaErrorStreamCaptureImplicit);
   const Capture* capture = stream_of(handle).capture;
   *status = capture == nullptr     ? cudaStreamCaptureStatusNone
             : capture->invalidated ? cudaStreamCaptureStatusInvalidated

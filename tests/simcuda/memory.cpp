@@ -21,14 +21,25 @@ const Allocation* allocation_of(const void* pointer) {
   return address < found->first + found->second.size ? &found->second : nullptr;
 }
 
+// Whether a range begins in an allocation and ends outside it.
+bool overruns(const void* pointer, size_t size) {
+  const Allocation* first = allocation_of(pointer);
+  return first != nullptr && size > 0 &&
+         allocation_of(static_cast<const char*>(pointer) + size - 1) != first;
+}
+
 cudaError_t allocate(void** pointer, size_t size, int device) {
   *pointer = nullptr;
   if (size == 0) return cudaSuccess;
+  if (device >= 0 && machine().device_bytes[device] + size > sim::kDeviceMemory) {
+    return fail(cudaErrorMemoryAllocation);
+  }
   void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
   madvise(block, size, MADV_DONTFORK);  // as on hardware: a forked child cannot touch it
   machine().memory[static_cast<char*>(*pointer = block)] = {size, device};
   if (device < 0) machine().pinned_bytes += static_cast<int64_t>(size);
+  if (device >= 0) machine().device_bytes[device] += size;
   return cudaSuccess;
 }
 
@@ -42,6 +53,7 @@ cudaError_t release(sim::Call& call, void* pointer) {
   const auto node = machine().memory.extract(static_cast<char*>(pointer));
   if (node.empty()) return fail(cudaErrorInvalidValue);
   if (node.mapped().device < 0) machine().pinned_bytes -= static_cast<int64_t>(node.mapped().size);
+  if (node.mapped().device >= 0) machine().device_bytes[node.mapped().device] -= node.mapped().size;
   munmap(pointer, node.mapped().size);
   return cudaSuccess;
 }
@@ -70,13 +82,16 @@ SIM_API cudaError_t cudaFreeHost(void* pointer) {
 
 SIM_API cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   SIM_ENTER(kContext);
-  *free = *total = size_t{16} << 30;
+  *total = sim::kDeviceMemory;
+  *free = *total - machine().device_bytes[sim::current_device()];
   return cudaSuccess;
 }
 
 SIM_API cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* pointer) {
   SIM_ENTER(kContext);
-  *out = {};
+  // One binary meets runtimes that are newer than its headers, and this struct grows with them.
+  const bool is_ours = sim::is_watched(__builtin_return_address(0));
+  std::memset(out, 0, sizeof *out + (is_ours ? 64 : 0));
   if (const Allocation* allocation = allocation_of(pointer)) {
     out->type = allocation->device < 0 ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
     out->device = std::max(allocation->device, 0);
@@ -93,6 +108,7 @@ SIM_API cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cud
   sim::Stream& stream = sim::stream_of(handle);
   const Allocation* source = allocation_of(from);
   const Allocation* target = allocation_of(to);
+  if (overruns(from, size) || overruns(to, size)) return fail(cudaErrorInvalidValue);
   const bool pageable = source == nullptr || target == nullptr;
   if (pageable && stream.capture != nullptr) {
     stream.capture->invalidated = true;
@@ -103,7 +119,11 @@ SIM_API cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cud
   sim::Work work{kCopyLatency +
                  static_cast<sim::Ns>(1e9 * bytes / (on_device ? 1e12 : m.bytes_per_second))};
   if (bytes <= m.move_limit) work.move_bytes = [=] { std::memmove(to, from, size); };
-  if (!on_device) m.copied_bytes += static_cast<int64_t>(size);
+  if (!on_device) {
+    m.copied_bytes += static_cast<int64_t>(size);
+    work.link =
+        target != nullptr && target->device >= 0 ? sim::Link::kToDevice : sim::Link::kToHost;
+  }
   if (auto error = call.enqueue(stream, std::move(work))) return error;
   if (pageable) call.block(stream.tail);
   return cudaSuccess;

@@ -41,6 +41,31 @@ cudaError_t fail(cudaError_t error) { return thread_state().last_error = error; 
 
 namespace {
 
+bool is_default(const Stream& stream) {
+  return &stream == &machine().default_stream[stream.device];
+}
+
+// When the work that `stream` implicitly waits for ends.
+Ns implicit_tail(const Stream& stream) {
+  if (stream.blocking) return machine().default_stream[stream.device].tail;
+  Ns tail = 0;
+  for (const Stream* other : machine().blocking_streams) {
+    if (is_default(stream) && other->device == stream.device) tail = std::max(tail, other->tail);
+  }
+  return tail;
+}
+
+// Takes the link's first gap, at or after `start`, that is long enough. Returns where it begins.
+Ns book(std::map<Ns, Ns>& bookings, Ns start, Ns duration, Ns time) {
+  bookings.erase(bookings.begin(), bookings.upper_bound(time));
+  for (auto next = bookings.upper_bound(start);
+       next != bookings.end() && next->second < start + duration; ++next) {
+    start = next->first;
+  }
+  bookings.emplace(start + duration, start);
+  return start;
+}
+
 cudaError_t check_captures() {
   const auto mode = thread_state().mode;
   if (mode == cudaStreamCaptureModeRelaxed) return cudaSuccess;
@@ -59,20 +84,29 @@ cudaError_t check_captures() {
 
 }  // namespace
 
+Capture* implicit_capture(const Stream& stream) {
+  for (const Stream* other : machine().blocking_streams) {
+    if (is_default(stream) && other->device == stream.device && other->capture != nullptr) {
+      return other->capture;
+    }
+  }
+  return nullptr;
+}
+
 Call::Call(Function& function, Needs needs, const void* caller) : lock_(machine().mutex) {
   Machine& m = machine();
   ++function.calls;
   m.started = true;
   if (m.forked) {
     error = fail(cudaErrorInitializationError);
-  } else if (m.sticky != cudaSuccess && needs != kNothing) {
+  } else if (m.sticky != cudaSuccess && needs != kNothing && (needs & kBlind) == 0) {
     error = fail(m.sticky);
   } else if (function.fail_count > 0 && is_watched(caller) && function.fail_after-- <= 0) {
     --function.fail_count;
     error = fail(function.fail_with);
   } else if (needs != kNothing) {
     m.context[thread_state().device = current_device()] = true;
-    if (needs == kUnsafe) error = check_captures();
+    if ((needs & kUnsafe) != 0) error = check_captures();
   }
 }
 
@@ -82,6 +116,10 @@ cudaError_t Call::enqueue(Stream& stream, Work work) {
     if (stream.capture->invalidated) return fail(cudaErrorStreamCaptureInvalidated);
     stream.capture->work.push_back(std::move(work));
     return cudaSuccess;
+  }
+  if (Capture* capture = implicit_capture(stream)) {
+    capture->invalidated = true;
+    return fail(cudaErrorStreamCaptureImplicit);
   }
   Ns time = now();
   while (!stream.queued.empty()) {
@@ -95,7 +133,14 @@ cudaError_t Call::enqueue(Stream& stream, Work work) {
       break;
     }
   }
-  stream.tail = std::max(stream.tail, time) + work.duration;
+  Ns start = std::max({stream.tail, time + static_cast<Ns>(m.latency_ns), implicit_tail(stream)});
+  Ns& last_start = m.last_start[stream.device];
+  if (m.one_queue != 0) last_start = start = std::max(start, last_start);
+  if (work.link != Link::kNone) {
+    start =
+        book(m.bookings[stream.device][static_cast<size_t>(work.link)], start, work.duration, time);
+  }
+  stream.tail = start + work.duration;
   if (stream.tail > time) stream.queued.push_back(stream.tail);
   if (work.is_kernel) m.busy += work.duration;
   if (work.move_bytes) schedule_move(stream.tail, std::move(work.move_bytes));

@@ -27,11 +27,16 @@ namespace sim {
 using Ns = int64_t;
 constexpr int kDevices = 2;
 constexpr size_t kLaunchQueue = 1024;
+constexpr size_t kDeviceMemory = size_t{16} << 30;
+
+// A device has one copy engine for each direction, which all of its streams share.
+enum class Link : uint8_t { kNone, kToDevice, kToHost };
 
 struct Work {
   Ns duration = 0;
   bool is_kernel = false;
   std::function<void()> move_bytes;
+  Link link = Link::kNone;
 };
 
 struct Capture {
@@ -44,6 +49,7 @@ struct Capture {
 
 struct Stream {
   int device = 0;
+  bool blocking = false;  // keeps in order with its device's default stream
   Ns tail = 0;
   std::deque<Ns> queued;  // end times of what has not finished
   Capture* capture = nullptr;
@@ -85,17 +91,24 @@ struct Machine {
   std::array<bool, kDevices> context{};
   std::array<Stream, kDevices> default_stream{Stream{.device = 0}, Stream{.device = 1}};
   std::unordered_set<Stream*> streams;
+  std::unordered_set<Stream*> blocking_streams;
   std::unordered_set<Event*> events;
+  std::array<std::array<std::map<Ns, Ns>, 3>, kDevices> bookings;  // of each link: end to start
+  std::array<Ns, kDevices> last_start{};
   std::map<unsigned long long, Capture*> captures;
   std::map<const char*, Allocation> memory;
   std::map<std::string, Function> functions;
   std::map<std::string, double> settings{{"bytes_per_second", 12e9},
                                          {"kernel_ns", 2000},
+                                         {"latency_ns", 5000},
+                                         {"one_queue", 0},
                                          {"drift_ppm", 0},
                                          {"move_limit", 1e18},
                                          {"queue_limit", kLaunchQueue}};
   double& bytes_per_second = settings["bytes_per_second"];
   double& kernel_ns = settings["kernel_ns"];
+  double& latency_ns = settings["latency_ns"];  // from the host's call to an idle GPU's start
+  double& one_queue = settings["one_queue"];    // as with CUDA_DEVICE_MAX_CONNECTIONS=1
   double& drift_ppm = settings["drift_ppm"];
   double& move_limit = settings["move_limit"];  // larger copies take time and move nothing
   double& queue_limit = settings["queue_limit"];
@@ -103,6 +116,7 @@ struct Machine {
   int64_t blocking = 0;
   int64_t queue_stalls = 0;
   int64_t pinned_bytes = 0;
+  std::array<size_t, kDevices> device_bytes{};
   int64_t copied_bytes = 0;
   Ns busy = 0;
 };
@@ -114,12 +128,21 @@ Ns now();
 int current_device();
 Stream& stream_of(cudaStream_t handle);
 cudaError_t fail(cudaError_t error);
+// The capture on a blocking stream that forbids using `stream`, a default one. Null if none.
+Capture* implicit_capture(const Stream& stream);
 
 // True for a return address inside the module that `simcuda_watch` named.
 bool is_watched(const void* address);
 
-// What an entry point needs. kUnsafe calls are those that a graph capture forbids.
-enum Needs : uint8_t { kNothing, kContext, kUnsafe };
+// What an entry point needs. kUnsafe calls are those that a graph capture forbids, and kBlind ones
+// do not report a fault of the device.
+enum Needs : uint8_t {
+  kNothing = 0,
+  kContext = 1,
+  kUnsafe = 2,
+  kBlind = 4,
+  kBlindAndUnsafe = kBlind | kUnsafe,
+};
 
 class Call {
  public:

@@ -40,9 +40,10 @@ cudaError_t query(sim::Call& call, sim::Ns time) {
 
 }  // namespace
 
-SIM_API cudaError_t cudaStreamCreateWithFlags(cudaStream_t* handle, unsigned) {
+SIM_API cudaError_t cudaStreamCreateWithFlags(cudaStream_t* handle, unsigned flags) {
   SIM_ENTER(kContext);
-  auto* stream = new Stream{.device = sim::current_device()};
+  auto* stream = new Stream{sim::current_device(), (flags & cudaStreamNonBlocking) == 0};
+  if (stream->blocking) machine().blocking_streams.insert(stream);
   machine().streams.insert(stream);
   *handle = reinterpret_cast<cudaStream_t>(stream);
   return cudaSuccess;
@@ -60,6 +61,7 @@ SIM_API cudaError_t cudaStreamDestroy(cudaStream_t handle) {
   SIM_ENTER(kContext);
   Stream* stream = &stream_of(handle);
   if (machine().streams.erase(stream) == 0) return fail(cudaErrorInvalidResourceHandle);
+  machine().blocking_streams.erase(stream);
   delete stream;
   return cudaSuccess;
 }
@@ -165,7 +167,8 @@ SIM_API cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
 }
 
 SIM_API cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t to) {
-  SIM_ENTER(kUnsafe);
+  SIM_ENTER(kBlindAndUnsafe);
+  if (machine().sticky != cudaSuccess) return fail(cudaErrorNotReady);
   const Event* start = event_of(from);
   const Event* end = event_of(to);
   for (const Event* event : {start, end}) {
