@@ -11,7 +11,7 @@ import time
 
 import torchpace as tp
 from harness import emit, interleaved, listed, seconds, show
-from torchpace import _ranks, _summarize
+from torchpace import _gather, _summarize
 from torchpace.meters import AverageMeter
 
 CALLS = 200_000
@@ -93,12 +93,12 @@ def merge_cost() -> None:
         }
         state["diagnosis"] = registry.report().to_dict()["diagnosis"]
         state["stages"] = {name: [random.random(), False] for name in state["timers"]}
-        return _ranks.encode(state)
+        return _gather.encode(state)
 
     states = [one_rank() for _ in range(1024)]
 
     def merge() -> None:
-        _summarize.merge_ranks([_ranks.decode(state) for state in states])
+        _summarize.merge_ranks([_gather.decode(state) for state in states])
 
     took = interleaved({"merge": seconds(merge)}, 3)["merge"]
     emit("Merging 1,024 ranks", show(took), "", f"{sum(map(len, states)) / 1024:,.0f} bytes a rank")

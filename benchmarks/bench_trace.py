@@ -1,10 +1,10 @@
 """Traces.
 
 The trace is HolisticTraceAnalysis' `df_index_resolver` (V100; 54 MB uncompressed, 216,092 events),
-read from the page cache, where `TORCHPACE_TRACES` or `../shared/traces` holds it; otherwise a
-generated one of that size stands in. Our filter's time includes writing its output; the peers' ends
-with a string in memory. The large traces are generated, a third of their events flows, and run
-through the command once each.
+read from the page cache, where the folder in `TORCHPACE_TRACES` holds it; otherwise a generated one
+of that size stands in. Our filter's time includes writing its output; the peers' ends with a string
+in memory. The large traces are generated, a third of their events flows, and run through the
+command once each.
 """
 
 import gzip
@@ -17,10 +17,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import ROOT, emit, interleaved, listed, peer, seconds, show
+from harness import emit, interleaved, listed, peer, seconds, show
 from torchpace import trace
 
-REAL = Path(os.environ.get("TORCHPACE_TRACES", ROOT.parent / "shared" / "traces"))
+REAL = Path(os.environ.get("TORCHPACE_TRACES", ""))
 COMMAND = [sys.executable, "-m", "torchpace", "trace"]
 
 

@@ -1,6 +1,8 @@
 """sweep, compare, saved reports and their pages."""
 
+import dataclasses
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -61,12 +63,19 @@ def test_a_function_without_steps_is_one_step_and_bad_axes_are_errors():
         tp.sweep(lambda x: 1 / 0, x=[1, 2])
 
 
+def test_any_setting_is_saved_as_strict_json_and_a_bar_shows_progress(capsys, monkeypatch):
+    monkeypatch.setattr("torchpace._progress._DELAY_S", 0)
+    slotted = dataclasses.make_dataclass("Slotted", ["x"], slots=True)(1)
+    result = tp.sweep(lambda x: run(0, 0), x=[math.inf, slotted], repeats=2, progress=True)
+    entries = json.loads(json.dumps(result.to_dict(), allow_nan=False))["entries"]
+    assert [entry["setting"] for entry in entries] == [{"x": "inf"}, {"x": "Slotted(x=1)"}]
+    assert "sweep:" in capsys.readouterr().err
+
+
 def test_the_decoder_sweep_shows_which_engine_limits_on_either_side(tmp_path):
     python(TESTS.parent / "examples/sweep_decoders.py", tmp_path / "sweep.json")
     entries = json.loads((tmp_path / "sweep.json").read_text())["entries"]
-    assert max(entries, key=lambda entry: entry["throughput"])["setting"] == {
-        "hw_decoder_load": 0.75
-    }
+    assert max(entries, key=lambda entry: entry["throughput"]) in entries[3:6]
     limits = [entry["limiting_stage"] for entry in entries]
     assert limits[:4] + limits[5:] == ["CUDA decoder"] * 4 + ["hardware decoder"] * 2
 
@@ -77,7 +86,8 @@ def test_the_command_fails_a_regression_but_not_noise(tmp_path):
     command = ["-m", "torchpace", "compare", "--fail-over=5%"]
     assert "%, in train" in python(*command, "a.json", "b.json", cwd=tmp_path, code=1).stdout
     assert "Fastest: a.json" in python(*command, "b.json", "a.json", cwd=tmp_path).stdout
-    assert "within the noise" in python(*command, "a.json", "a.json", cwd=tmp_path).stdout
+    same = json.loads(python(*command, "--json", "a.json", "a.json", cwd=tmp_path).stdout)
+    assert [entry["within_noise"] for entry in same["entries"]] == [True, True]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -103,6 +103,29 @@ def test_a_batch_that_does_not_fit_gives_torchs_own_error():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@pytest.mark.parametrize("read", ["tp.report()", "span.device_ms", "watch.avg", "list(batches)"])
+def test_a_read_after_a_fault_gives_the_error_and_does_not_hang(read):
+    done = script(
+        f"""
+        watch = tp.meters.StopwatchMeter()
+        with simcuda.settings(bytes_per_second=1e5):
+            batches = iter(tp.prefetch([torch.ones(10_000)] * 9, max_pinned_bytes=1 << 16))
+            next(batches)
+            with tp.gpu_timer("x") as span:
+                watch.start(), gpu_work(1000), watch.stop()
+            tp.step()
+            simcuda.stick(700)
+        try:
+            {read}
+        except RuntimeError as error:
+            print(error, file=sys.stderr)
+        os._exit(0)
+        """,
+        timeout=60,
+    )
+    assert "illegal memory access" in done.stderr
+
+
 def test_after_a_sticky_fault_the_users_error_comes_through_and_the_log_is_written(tmp_path):
     done = script(
         """

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import simcuda
 import torchpace as tp
-from helpers import PRELUDE, gpu_work, host_work, torchrun
+from helpers import PRELUDE, gpu_work, host_work, script, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -76,6 +76,7 @@ def test_the_users_own_sync_warnings_and_profiler_stay():
 
 @pytest.mark.simulator
 def test_diagnosing_adds_no_sync_and_a_busy_gpu_is_never_held():
+    gpu_work(300)
     with simcuda.counting("blocking_calls", "busy_ns") as grown:
         found = loop(lambda: None, steps=50, load_ms=1)
     assert (found.bottleneck, found.syncs, found.idle_ms) == ("compute", [], 0)
@@ -94,6 +95,80 @@ def test_launch_overhead_takes_sampling_to_see(sample, verdict):
             registry.step()
     found = registry.report().diagnosis
     assert (found.bottleneck, grown["blocking_calls"]) == (verdict, 0), found.advice
+
+
+def launches(count, host_ms, gpu_ms):
+    for _ in range(count):
+        host_work(host_ms)
+        gpu_work(gpu_ms)
+
+
+@pytest.mark.simulator
+def test_a_step_with_more_launches_than_the_queue_holds_is_diagnosed():
+    with simcuda.settings(queue_limit=100), simcuda.counting("busy_ns") as grown:
+        for _ in range(25):
+            for name in ("forward", "backward"):
+                with tp.gpu_timer(name):
+                    launches(400, 0.05, 0.01)
+            tp.step()
+        report = tp.report()
+    found = report.diagnosis
+    assert found.bottleneck == "launch", found.advice
+    assert found.predicted_step_ms < 0.5 * report.step_ms.p50
+    assert found.idle_ms <= report.step_ms.mean - 8
+    assert grown["busy_ns"] / 1e6 - 25 * 8 < 8 * 2 * report.step_ms.max  # the holds
+
+
+@pytest.mark.simulator
+def test_a_gpu_that_was_never_made_current_is_diagnosed():
+    done = script("""
+        from helpers import host_work
+        x = torch.ones(8).to("cuda:1")
+        for _ in range(60):
+            with tp.gpu_timer("train"):
+                for _ in range(300):
+                    x = x.add(1)
+                    host_work(0.02)
+            tp.step()
+        result([tp.report().diagnosis.bottleneck, sorted(simcuda.contexts())])
+    """)
+    assert done.result == ["launch", [1]]
+
+
+@pytest.mark.simulator
+def test_no_hold_gets_into_the_users_profile():
+    def steps(count):
+        with simcuda.counting("busy_ns") as grown:
+            for _ in range(count):
+                launches(50, 0.1, 0.01)
+                tp.step()
+        return grown["busy_ns"] / 1e6 / count
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert steps(15) == 0.5
+    assert steps(15) > 0.5
+
+
+@pytest.mark.gpu
+def test_a_sync_at_a_graph_break_is_found_and_nothing_more_is_compiled():
+    value = torch.ones(1).cuda()
+
+    @torch.compile(backend="eager")
+    def body():
+        torch._dynamo.graph_break()
+        return value.tolist() if value.is_nonzero() else None
+
+    body()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found = loop(body)
+    assert (found.bottleneck, found.syncs[0].file) == ("sync", __file__)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("load_ms", "verdict"), [(4, "compute"), (40, "input")])
+def test_streams_that_share_one_hardware_queue_get_the_same_verdict(load_ms, verdict):
+    with simcuda.settings(one_queue=1):
+        assert loop(lambda: None, steps=80, load_ms=load_ms).bottleneck == verdict
 
 
 class Slow(Dataset):

@@ -82,6 +82,15 @@ def test_state_survives_pickle_deepcopy_and_a_weights_only_load(cls):
         meter.load_state_dict({"weight": 1})
 
 
+@pytest.mark.parametrize("cls", [TimeMeter, PerformanceMeter])
+def test_a_copy_keeps_the_time_with_the_count(cls):
+    meter = cls()
+    time.sleep(0.1)
+    meter.update(10)
+    for other in (pickle.loads(pickle.dumps(meter)), copy.deepcopy(meter)):
+        assert other.elapsed_time >= 0.1 and other.u_avg == pytest.approx(meter.u_avg)
+
+
 def test_checkpoints_written_by_fairseq_load():
     average, rate, watch = AverageMeter(), TimeMeter(), StopwatchMeter()
     average.load_state_dict({"val": torch.tensor(2.0), "sum": 6, "count": 4, "round": None})
@@ -93,7 +102,7 @@ def test_checkpoints_written_by_fairseq_load():
 @pytest.mark.gpu
 def test_the_stopwatch_gives_gpu_latency_percentiles():
     watch = StopwatchMeter()
-    gpu_work(100)
+    gpu_work(300)
     for ms in range(1, 11):
         watch.start()
         gpu_work(ms)
@@ -113,7 +122,7 @@ def test_the_stopwatch_keeps_a_bounded_list_and_right_totals():
 
 @pytest.mark.gpu
 def test_time_meters_count_until_the_gpu_has_finished():
-    gpu_work(100)
+    gpu_work(300)
     rate, performance = TimeMeter(init=0.1), PerformanceMeter()
     for _ in range(10):
         gpu_work(10)

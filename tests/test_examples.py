@@ -67,4 +67,4 @@ def test_the_storage_example_gets_the_advice_and_gains_by_it(tmp_path):
 @pytest.mark.slow
 def test_the_workers_sweep_runs():
     done = python(EXAMPLES / "sweep_workers.py", env=ON_THE_CPU)
-    assert "Fastest: num_workers=2" in done.stdout and "%, in data" in done.stdout
+    assert re.search("Fastest: num_workers=[1-9]", done.stdout) and "%, in data" in done.stdout

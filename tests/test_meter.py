@@ -30,8 +30,10 @@ def test_weighted_statistics_agree_with_numpy(seed):
     stats, repeated = tp.report().meters["m"], np.repeat(values, weights)
     assert (stats.count, stats.min, stats.max) == (len(repeated), values.min(), values.max())
     assert stats.mean == tp.meter("m").avg == pytest.approx(repeated.mean(), rel=1e-9)
-    expected = np.percentile(repeated, [50, 90, 99], method="inverted_cdf")
-    assert [stats.p50, stats.p90, stats.p99] == pytest.approx(expected, rel=0.01)
+    expected = np.percentile(repeated, [50, 90, 95, 99, 99.9], method="inverted_cdf")
+    assert [stats.p50, stats.p90, stats.p95, stats.p99, stats.p999] == pytest.approx(
+        expected, rel=0.01
+    )
 
 
 def test_every_kind_of_number_is_taken():

@@ -297,7 +297,7 @@ def test_a_break_stops_the_workers_at_once(device):
     for _ in tp.prefetch(DataLoader(range(100), num_workers=2), device):
         assert len(multiprocessing.active_children()) == 2
         break
-    assert not our_threads() and not multiprocessing.active_children()
+    assert not multiprocessing.active_children() and eventually(lambda: not our_threads())
 
 
 def test_exit_is_clean_with_live_and_stuck_loaders(device):

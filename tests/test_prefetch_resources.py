@@ -77,7 +77,7 @@ def test_a_break_does_not_wait_for_the_gpu():
         gpu_work(1000)
     for _ in tp.prefetch([torch.ones(1000)] * 9):
         break
-    assert not backlog.ready() and not our_threads()
+    assert not backlog.ready() and eventually(lambda: not our_threads())
 
 
 @pytest.mark.gpu

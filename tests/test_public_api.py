@@ -3,10 +3,14 @@
 import dataclasses
 import inspect
 import pkgutil
+import re
 import typing
 
 import torchpace as tp
 from helpers import TESTS
+from torchpace._callback import Pace
+from torchpace._cli import _parser
+from torchpace._notes import _WORDING
 
 
 def signature(function):
@@ -15,12 +19,28 @@ def signature(function):
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
-def describe(name, value):
-    if dataclasses.is_dataclass(value):
-        for field, hint in typing.get_type_hints(value).items():
+def fields(name, cls):
+    for field, hint in typing.get_type_hints(cls).items():
+        if not field.startswith("_"):
             yield f"{name}.{field}"
             for inner in filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))):
-                yield from (f"{name}.{field}.{f.name}" for f in dataclasses.fields(inner))
+                yield from fields(f"{name}.{field}", inner)
+
+
+def commands(name, parser):
+    for action in parser._actions:
+        yield from (
+            f"{name} {flag}" for flag in action.option_strings if flag not in ("-h", "--help")
+        )
+        if isinstance(action.choices, dict):
+            for command, inner in action.choices.items():
+                yield f"{name} {command}"
+                yield from commands(f"{name} {command}", inner)
+
+
+def describe(name, value):
+    if dataclasses.is_dataclass(value):
+        yield from fields(name, value)
     elif inspect.ismodule(value):
         for member in value.__all__:
             yield from describe(f"{name}.{member}", getattr(value, member))
@@ -34,14 +54,29 @@ def describe(name, value):
 
 
 def surface():
-    lines = set(describe("torchpace", tp))
-    for name, value in (("span", tp.gpu_timer("x")), ("meter", tp.meter("x"))):
+    lines = {*describe("torchpace", tp), *commands("$ torchpace", _parser())}
+    lines |= {"PaceCallback" + signature(Pace.__init__), *(f"skipped[{k}]" for k in _WORDING)}
+    objects = {
+        "span": tp.gpu_timer("x"),
+        "meter": tp.meter("x"),
+        "handle": tp.add_sink(print),
+        "iterator": iter(tp.prefetch([], "cpu")),
+        "PaceCallback": Pace(),
+    }
+    objects["handle"].remove()
+    for name, value in objects.items():
         lines |= {f"{name}.{member}" for member in dir(value) if not member.startswith("_")}
     return sorted(lines)
 
 
 def test_the_public_surface_is_the_pinned_one():
     assert surface() == (TESTS / "data" / "public_api.txt").read_text().splitlines()
+
+
+def test_the_manual_names_everything_that_is_public():
+    manual = " ".join(page.read_text() for page in (TESTS.parent / "docs").glob("*.md"))
+    names = {re.split(r"[ .\[]", line.split("(")[0].rstrip("]"))[-1] for line in surface()}
+    assert sorted(names - set(re.findall(r"[\w-]+", manual))) == []
 
 
 def test_only_the_documented_modules_are_public():
@@ -51,7 +86,9 @@ def test_only_the_documented_modules_are_public():
 
 def test_the_reference_has_every_function_with_its_signature():
     reference = (TESTS.parent / "docs" / "api.md").read_text().replace('"', "'")
-    functions = [line.removeprefix("torchpace.") for line in surface() if "(" in line]
+    functions = [
+        line.removeprefix("torchpace.") for line in surface() if "(" in line and "." in line[:10]
+    ]
     top = [
         f
         for f in functions

@@ -1,6 +1,7 @@
 """`torchpace run`, and the trainers' callbacks."""
 
 import contextlib
+import importlib.util
 
 import pytest
 import torch
@@ -101,9 +102,21 @@ for _ in range(3):
     assert (report.steps, report.rates) == (15, {}) and counts(report).items() >= expected.items()
 
 
+@pytest.mark.parametrize("name", ["gpu_timer", "sweep", "prefetch", "transformers"])
+def test_a_script_may_import_torchpace_before_torch(tmp_path, name):
+    if name == "transformers" and not importlib.util.find_spec(name):
+        pytest.skip("needs transformers")
+    source = f"from torchpace import {name}\nimport torch\n"
+    source += "torch.nn.Linear(1, 1).eval()(torch.ones(1))"
+    (tmp_path / "script.py").write_text(source)
+    done = python(*RUN, "--save=~/run.json", "script.py", cwd=tmp_path, env={"HOME": str(tmp_path)})
+    assert counts(tp.Report.load(tmp_path / "run.json")) == {"forward": 1}, done.stderr
+
+
 def test_mistakes_are_found_before_the_script_runs():
     assert "write -m train" in python(*RUN, "train", code=2).stderr
     assert "must end in .json" in python(*RUN, "--save=a.txt", SCRIPT, code=2).stderr
+    assert "is not local" in python(*RUN, "--tensorboard=s3://bucket", SCRIPT, code=2).stderr
 
 
 def blocking_calls():
@@ -154,6 +167,44 @@ def test_the_lightning_callback(device, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_lightning_logs_the_true_loss_through_a_crash_and_a_resume(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from torchpace.lightning import PaceCallback
+
+    class Model(lightning.LightningModule):
+        def __init__(self, fails_at):
+            super().__init__()
+            self.fails_at, self.weight = fails_at, torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, x):
+            if self.global_step == self.fails_at:
+                raise KeyError
+            return 0 * self.weight + 3
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def fit(fails_at, checkpoint=None):
+        callback = PaceCallback(tensorboard=tmp_path / "logs", every=2, verbose=False)
+        options = {"accumulate_grad_batches": 2, "logger": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=2,
+            callbacks=callback,
+            default_root_dir=tmp_path,
+            **options,
+        )
+        with contextlib.suppress(KeyError):
+            trainer.fit(Model(fails_at), DataLoader(torch.ones(8)), ckpt_path=checkpoint)
+        return callback.report.steps
+
+    assert fit(4) == fit(None, next(tmp_path.rglob("*.ckpt"))) == 4
+    logged = read_tensorboard(tmp_path / "logs")
+    assert sorted(event.step for event in logged["step_ms"]) == [2, 4, 6, 8]
+    assert {event.value for event in logged["loss"]} == {3}
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_the_transformers_callback(device, tmp_path):
     transformers = pytest.importorskip("transformers")
     from accelerate.state import AcceleratorState
@@ -188,9 +239,16 @@ def test_the_transformers_callback(device, tmp_path):
             trainer.train()
         return model.weight.tolist() if device == "cpu" else None, grown
 
-    callback = PaceCallback(verbose=False)
+    class Fails(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            raise KeyError
+
+    original, callback = torch.nn.Module.__call__, PaceCallback(verbose=False)
     train()
+    with pytest.raises(KeyError):  # this trainer tells its callbacks nothing of that
+        train(PaceCallback(verbose=False), Fails())
     assert train(callback) == train()
+    assert torch.nn.Module.__call__ is original
     found = counts(callback.report)
     assert (callback.report.steps, found["forward"], found["backward"], found["optimizer"]) == (
         20,

@@ -45,7 +45,9 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone(packed):
     dataset = ShardDataset(packed, memory_bytes=1 << 21)
     first = indices(dataset)
     assert (len(dataset), sorted(first)) == (COUNT, list(range(COUNT)))
-    assert first == indices(dataset) != indices(ShardDataset(packed, memory_bytes=1 << 21, seed=1))
+    with pytest.warns(RuntimeWarning, match=r"same order; call dataset.set_epoch\(epoch\)"):
+        assert first == indices(dataset)
+    assert first != indices(ShardDataset(packed, memory_bytes=1 << 21, seed=1))
     dataset.set_epoch(1)
     assert sorted(indices(dataset)) == sorted(first) and indices(dataset) != first
 

@@ -24,7 +24,7 @@ def run_steps(registry, count, seconds=0.002):
 @pytest.mark.gpu
 def test_rates_divide_by_the_time_at_which_the_gpu_finished():
     tokens = torch.tensor(500).cuda()
-    gpu_work(100)
+    gpu_work(400)
     for _ in range(20):
         with tp.gpu_timer("train"):
             gpu_work(10)

@@ -75,7 +75,34 @@ def test_shards_and_a_position_in_them():
     assert_samples(iterator, position["rest"])
 
 
+def test_a_position_in_an_epoch_of_several_windows_means_the_same_samples(tmp_path):
+    position = stored("shard_position_windows.json")
+    samples = [(index, bytes(30_000)) for index in range(120)]
+    shards.pack(samples, tmp_path, workers=0, compress=False, shard_bytes=120_000)
+    iterator = iter(shards.ShardDataset(tmp_path, memory_bytes=1 << 20))
+    iterator.load_state_dict(position["state"])
+    assert [index for index, _ in iterator] == position["rest"]
+
+
+def keys(value, path=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys(item, path)}
+    items = value.items() if isinstance(value, dict) else ()
+    return {path} | {inner for key, item in items for inner in keys(item, f"{path}.{key}")}
+
+
+def test_results_for_programs_keep_their_keys(tmp_path):
+    results = {
+        "comparison": tp.compare(V1 / "report.json", V1 / "report.json"),
+        "trace-filter": tp.trace.filter_streams(V1 / "trace.json", tmp_path / "out.json"),
+        "trace-summary": tp.trace.summarize(V1 / "trace.json"),
+    }
+    for name, result in results.items():
+        assert keys(result.to_dict()) >= keys(stored(f"{name}.json"))
+
+
 def test_an_unfinished_pack(tmp_path):
     folder = shutil.copytree(V1 / "unfinished", tmp_path / "pack")
-    shards.pack([None, None, sample(2), sample(3)], folder, workers=0)
+    with pytest.warns(RuntimeWarning, match="resuming after the 2 samples"):
+        shards.pack([None, None, sample(2), sample(3)], folder, workers=0)
     assert_samples(shards.ShardDataset(folder, shuffle=False), range(4))

@@ -117,6 +117,7 @@ def test_trimming(tmp_path, options, kernels, arrows):
         ({"steps": (2, 1)}, "steps must be like"),
         ({"streams": [8]}, "no work ran on stream 8.* 0:7 0:20"),
         ({"streams": "7"}, "streams must list"),
+        ({"window_ms": (9, 10)}, "begins after the trace ends, at 3.3"),
         ({"window_ms": (5, 1)}, "window_ms must be"),
         ({"window_ms": (0, 1), "steps": 1}, "not both"),
     ],
@@ -177,6 +178,19 @@ def test_the_command_takes_a_folder_of_ranks_and_goes_on_past_a_bad_file(tmp_pat
     assert summaries["rank10.json"]["busy_us"] == 400
 
 
+def test_the_commands_options_and_destinations(tmp_path):
+    path = write(tmp_path / "in.json", json.dumps(three_steps())[:-30])
+    command = ["-m", "torchpace", "trace"]
+    options = ["--salvage", "--window-ms=1-2", "--streams=0:20"]
+    python(*command, "filter", path, f"{tmp_path}/new/", *options)
+    kernels = [e["name"] for e in load(tmp_path / "new" / "in.json") if e.get("cat") == "kernel"]
+    assert kernels == ["side1"]
+    piped = python(*command, "filter", tmp_path / "new" / "in.json", "/dev/stdout")
+    assert json.loads(piped.stdout) == load(tmp_path / "new" / "in.json")
+    summary = python(*command, "summary", path, "--salvage", "--top=2", "--json")
+    assert len(json.loads(summary.stdout)["top_kernels"]) == 2
+
+
 def test_long_work_shows_progress_and_yields_to_ctrl_c(tmp_path):
     path = write(tmp_path / "in.json", f"[{','.join([json.dumps(host('op', 1, 1))] * 200_000)}]")
     done = script(
@@ -184,8 +198,7 @@ def test_long_work_shows_progress_and_yields_to_ctrl_c(tmp_path):
         import signal, torchpace._progress
         torchpace._progress._DELAY_S = 0
         tp.trace.summarize(sys.argv[1], progress=True)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        torchpace._progress.Progress.add = lambda *_: signal.raise_signal(signal.SIGINT)
         try:
             tp.trace.filter_streams(sys.argv[1], sys.argv[1] + ".out")
         except KeyboardInterrupt:

@@ -6,6 +6,7 @@ import torch
 from torch.autograd.profiler_util import DeviceType, EventList, FunctionEvent
 
 import torchpace as tp
+from helpers import script
 from torchpace import trace
 from traces import EXPECTED, REAL, gpu, host, launched, load, real_traces, sync, write
 
@@ -123,10 +124,13 @@ def test_a_profile_that_the_user_has_exported_says_what_to_pass(tmp_path):
         trace.summarize(profile)
 
 
-def test_the_handler_writes_a_file_for_each_cycle_and_overwrites_none(tmp_path):
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_the_handler_writes_a_file_for_each_cycle_and_overwrites_none(tmp_path, accumulates):
     schedule = torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=2)
     for _ in range(2):
-        with trace.profile(tmp_path / "new", activities=CPU, schedule=schedule) as profile:
+        with trace.profile(
+            tmp_path / "new", activities=CPU, schedule=schedule, acc_events=accumulates
+        ) as profile:
             for step in range(6):
                 with tp.gpu_timer(f"step{step}"):
                     torch.ones(1)
@@ -134,6 +138,17 @@ def test_the_handler_writes_a_file_for_each_cycle_and_overwrites_none(tmp_path):
     paths = sorted((tmp_path / "new").iterdir())
     assert [path.name for path in paths] == [f"rank0.{i}.pt.trace.json.gz" for i in range(4)]
     assert [list(trace.summarize(path).timers) for path in paths] == [["step2"], ["step5"]] * 2
+
+
+def test_each_rank_writes_a_file_of_its_own(tmp_path):
+    source = """
+        handler = tp.trace.handler(sys.argv[1], compress=False)
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=activities, on_trace_ready=handler):
+            torch.ones(1)
+    """
+    script(source, tmp_path, env={"RANK": "3", "WORLD_SIZE": "4"})
+    assert json.loads((tmp_path / "rank3.0.pt.trace.json").read_text())["traceEvents"]
 
 
 def test_events_applies_the_same_rule():

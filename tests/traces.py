@@ -2,14 +2,15 @@
 
 import gzip
 import json
+import os
+from pathlib import Path
 
 import pytest
 
-from helpers import TESTS
 from torchpace import trace
 
-REAL = TESTS.parents[1] / "shared" / "traces"
-EXPECTED = json.loads((REAL / "expected.json").read_text()) if REAL.is_dir() else {}
+REAL = Path(os.environ.get("TORCHPACE_TRACES", ""))
+EXPECTED = json.loads((REAL / "expected.json").read_text()) if REAL.name else {}
 real_traces = pytest.mark.parametrize("name", EXPECTED)
 HOST = 100
 

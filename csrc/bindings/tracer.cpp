@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <sys/resource.h>
 
+#include <array>
 #include <functional>
 
 #include "bindings/bindings.h"
@@ -16,6 +17,7 @@ using metrics::Mark;
 constexpr Ns kStall = 50'000;
 constexpr Ns kLongRun = 500'000;
 constexpr size_t kMostRecords = 1024;
+constexpr size_t kMostMarks = 128;
 
 Ns cpu_time() {
   timespec time{};
@@ -36,12 +38,19 @@ std::string_view text_of(PyObject* object) {
   return text != nullptr ? text : "";
 }
 
+// By the name of a native call of torch's, or of a function in torch.distributed.
 bool is_collective(std::string_view call) {
-  return call == "run_backward" || call == "barrier" || call.starts_with("alltoall") ||
-         call.find("allreduce") != std::string_view::npos ||
-         call.find("allgather") != std::string_view::npos ||
-         call.find("reduce_scatter") != std::string_view::npos ||
-         call.find("broadcast_coalesced") != std::string_view::npos || call == "broadcast";
+  constexpr std::array kParts{
+      "run_backward", "barrier",   "alltoall",   "all_to_all",     "allreduce",
+      "all_reduce",   "allgather", "all_gather", "reduce_scatter", "broadcast_coalesced"};
+  return call == "broadcast" || std::ranges::any_of(kParts, [&](std::string_view part) {
+           return call.find(part) != std::string_view::npos;
+         });
+}
+
+const char* name_of_native(PyObject* callable) {
+  return PyCFunction_Check(callable) ? reinterpret_cast<PyCFunctionObject*>(callable)->m_ml->ml_name
+                                     : "";
 }
 
 class Tracer {
@@ -64,6 +73,7 @@ class Tracer {
   std::vector<std::tuple<double, double, py::object>> syncs;  // (begin, end, (file, line))
   std::vector<double> collectives;
   std::vector<Copy> copies;
+  std::vector<Mark> marks;
   py::object on_sync;  // called after each explicit sync; returns (file, line)
 
   // False once the step has gone on for too long to be one.
@@ -74,12 +84,23 @@ class Tracer {
     if (what == PyTrace_C_CALL) {
       on_call(argument, time);
     } else if (what == PyTrace_C_RETURN || what == PyTrace_C_EXCEPTION) {
-      on_return(time);
-    } else if (is_loader(frame)) {
-      loader_depth_ = std::max(loader_depth_ + (what == PyTrace_CALL ? 1 : -1), 0);
+      on_return(argument, time);
+    } else {
+      on_frame(frame, what == PyTrace_CALL, time);
+    }
+    if (time >= next_mark_ && marks.size() < kMostMarks) {
+      record(marks.emplace_back(), marked_);
+      next_mark_ = time + mark_interval_;
     }
     last_ = time;
     return time < deadline_;
+  }
+
+  // From now on, marks the stream of `start` at this interval.
+  void mark_every(double ms, const Mark& start) {
+    marked_ = {start.stream.device, start.stream.handle};
+    mark_interval_ = to_ns(ms);
+    next_mark_ = now() + mark_interval_;
   }
 
   // The name of the innermost call of torch's that is in progress; empty in an operator.
@@ -104,11 +125,21 @@ class Tracer {
     Ns start;
   };
 
-  static bool is_loader(PyFrameObject* frame) {
+  void on_frame(PyFrameObject* frame, bool begins, Ns time) {
     PyCodeObject* code = PyFrame_GetCode(frame);
-    const bool found = text_of(code->co_filename).ends_with("dataloader.py");
+    const std::string_view file = text_of(code->co_filename);
+    if (file.ends_with("dataloader.py")) {
+      loader_depth_ = std::max(loader_depth_ + (begins ? 1 : -1), 0);
+    } else if (begins && file.ends_with("distributed_c10d.py")) {
+      // Not every version of Python reports the native call under it.
+      note_if_collective(text_of(code->co_name), time);
+    }
     Py_DECREF(code);
-    return found;
+  }
+
+  void note_if_collective(std::string_view name, Ns time) {
+    if (is_collective(name) && collectives.size() < kMostRecords)
+      collectives.push_back(to_ms(time));
   }
 
   void on_stall(Ns time, bool was_torch) {
@@ -130,11 +161,11 @@ class Tracer {
   }
 
   void on_call(PyObject* callable, Ns time) {
-    Call call{"", false, false, time};
+    Call call{name_of_native(callable), false, false, time};
     if (PyCFunction_Check(callable)) {
       const auto* function = reinterpret_cast<PyCFunctionObject*>(callable);
       PyObject* self = function->m_self;
-      const std::string_view name = call.name = function->m_ml->ml_name;
+      const std::string_view name = call.name;
       const bool on_tensor =
           self != nullptr &&
           PyObject_TypeCheck(self, reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
@@ -142,17 +173,16 @@ class Tracer {
       call.is_torch =
           on_tensor || module == "torch" || module.starts_with("torch.") ||
           (self != nullptr && std::string_view(Py_TYPE(self)->tp_name).starts_with("torch."));
-      if (call.is_torch && is_collective(name) && collectives.size() < kMostRecords) {
-        collectives.push_back(to_ms(time));
-      }
+      if (call.is_torch) note_if_collective(name, time);
       call.is_copy = on_tensor && (name == "to" || name == "cuda") && begin_copy(self);
     }
     if (call.is_torch && loader_depth_ == 0) end_run(time);
     calls_.push_back(call);
   }
 
-  void on_return(Ns time) {
-    if (calls_.empty()) return;  // it began before we did
+  void on_return(PyObject* callable, Ns time) {
+    // It may have begun before we did. Early Python 3.12 also reports some returns with no call.
+    if (calls_.empty() || std::string_view(calls_.back().name) != name_of_native(callable)) return;
     const Call call = calls_.back();
     calls_.pop_back();
     if (call.is_copy) record(copies.back().end);
@@ -174,9 +204,9 @@ class Tracer {
     return true;
   }
 
-  static void record(Mark& mark) {
+  static void record(Mark& mark, const metrics::Placement& placement = {}) {
     try {
-      mark.record();
+      mark.record(placement);
     } catch (const device::Error&) {  // NOLINT(bugprone-empty-catch): the timers report it
     }
   }
@@ -190,6 +220,9 @@ class Tracer {
   int64_t sleeps_ = sleeps();
   int loader_depth_ = 0;
   std::vector<Call> calls_;
+  metrics::Placement marked_;
+  Ns mark_interval_ = 0;
+  Ns next_mark_ = std::numeric_limits<Ns>::max();
 };
 
 // The hook's object, without a cast at each event. The hook keeps it alive.
@@ -214,10 +247,9 @@ void bind_tracer(py::module_& module) {
       .def(py::init<py::type, double, py::object>())
       .def("start",
            [](const py::object& self) {
-             if (PyThreadState_Get()->c_profilefunc != nullptr) return false;  // someone else's
+             if (PyThreadState_Get()->c_profilefunc != nullptr) return;  // someone else's
              tracer = &self.cast<Tracer&>();
              PyEval_SetProfile(on_event, self.ptr());
-             return true;
            })
       // For code that saves sys.getprofile() and puts it back: that ends the sample.
       .def("__call__", [](Tracer&, const py::args&) { PyEval_SetProfile(nullptr, nullptr); })
@@ -228,6 +260,13 @@ void bind_tracer(py::module_& module) {
              self.on_sync = py::none();  // ends a cycle that the collector cannot see
              self.end_run(now());
              return was_hooked;
+           })
+      .def("mark_every", &Tracer::mark_every)
+      .def("marks",
+           [](const Tracer& self) {
+             std::vector<MomentMs> moments(self.marks.size());
+             std::ranges::transform(self.marks, moments.begin(), moment_of);
+             return moments;
            })
       .def("torch_call", &Tracer::torch_call)
       .def_readonly("stalls", &Tracer::stalls)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "trace/output.h"
 #include "trace/text.h"
 
 namespace torchpace::trace {

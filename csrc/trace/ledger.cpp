@@ -58,6 +58,7 @@ void Ledger::add_times(const Event& event, Entry& entry) {
   entry.start = *start;
   entry.finish = *start + std::max<Ns>(time_of(event.dur).value_or(0), 0);
   first_time = std::min(first_time, *start);
+  last_time = std::max(last_time, entry.finish);
   if (const auto step = event.step_number(); step && entry.role == Role::kHost) {
     steps.try_emplace(*step, entry.start, entry.finish);
   }

@@ -70,6 +70,7 @@ class Ledger : public Visitor {
   Interner flow_categories;
   std::map<int64_t, std::pair<Ns, Ns>> steps;  // only when trimming
   Ns first_time = INT64_MAX;                   // likewise
+  Ns last_time = INT64_MIN;
 
  private:
   uint32_t stream_number(StreamId id);

@@ -1,12 +1,11 @@
 #include "trace/output.h"
 
-#include <unistd.h>
 #include <zlib.h>
 
 #include <memory>
 #include <utility>
 
-#include "trace/error.h"
+#include "trace/write_all.h"
 
 namespace torchpace::trace {
 namespace {
@@ -14,15 +13,6 @@ namespace {
 constexpr int kLevel = 3;  // speed matters more here than the last few percent
 
 }  // namespace
-
-void write_all(int descriptor, std::string_view bytes, const char* what) {
-  while (!bytes.empty()) {
-    const ssize_t size = ::write(descriptor, bytes.data(), bytes.size());
-    if (size < 0 && errno == EINTR) continue;
-    if (size < 0) throw_errno(what);
-    bytes.remove_prefix(static_cast<size_t>(size));
-  }
-}
 
 Output::Output(int descriptor, bool compress) : descriptor_(descriptor) {
   if (!compress) return;

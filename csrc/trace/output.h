@@ -7,8 +7,6 @@
 
 namespace torchpace::trace {
 
-void write_all(int descriptor, std::string_view bytes, const char* what);
-
 // Buffers writes. If asked to compress, it does so on a thread of its own.
 class Output {
  public:

@@ -5,8 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "trace/error.h"
-#include "trace/output.h"
+#include "trace/write_all.h"
 
 namespace torchpace::trace {
 

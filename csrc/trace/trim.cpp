@@ -19,6 +19,12 @@ Trim::Trim(const Ledger& ledger, const TrimOptions& options)
   if (options.window && ledger.first_time != INT64_MAX) {
     host_time_ = gpu_time_ = {ledger.first_time + options.window->first,
                               ledger.first_time + options.window->second};
+    if (host_time_->first > ledger.last_time) {
+      throw InputError(
+          "the window begins after the trace ends, at " +
+          std::to_string(static_cast<double>(ledger.last_time - ledger.first_time) / 1e6) +
+          " ms; it counts from the first event");
+    }
   }
 }
 

@@ -8,7 +8,8 @@ from importlib import import_module as _import_module
 TYPE_CHECKING = False  # spares importing `typing`
 if TYPE_CHECKING:
     from . import meters, shards, trace
-    from ._compare import Comparison, compare
+    from ._compare import compare
+    from ._comparison import Comparison
     from ._loader import prefetch, watch
     from ._registry import (
         Registry,
@@ -59,7 +60,7 @@ _HOMES = {
     "JsonSink": "_sinks",
     "TensorBoardSink": "_sinks",
     "Report": "_report",
-    "Comparison": "_compare",
+    "Comparison": "_comparison",
     "compare": "_compare",
     "sweep": "_sweep",
     "prefetch": "_loader",
@@ -73,8 +74,11 @@ if not TYPE_CHECKING:
             return _import_module(f".{name}", __name__)
         if name not in __all__:
             raise AttributeError(f"module 'torchpace' has no attribute {name!r}")
-        home = _import_module(f".{_HOMES.get(name, '_registry')}", __name__)
-        value = globals()[name] = getattr(home, name)
+        home = _HOMES.get(name, "_registry")
+        if home in ("_registry", "_sweep"):
+            # `torchpace run` starts as torch's import ends, and must find no module half loaded.
+            _import_module("torch")
+        value = globals()[name] = getattr(_import_module(f".{home}", __name__), name)
         return value
 
 

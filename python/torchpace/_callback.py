@@ -1,11 +1,10 @@
 """What the trainers' callbacks share."""
 
-from typing import Any
-
-from . import _checks
+from ._core import native
+from ._outputs import Outputs, StrPath
 from ._registry import default
 from ._report import Report
-from ._session import Session, StrPath
+from ._session import Session
 
 
 class Pace:
@@ -16,6 +15,8 @@ class Pace:
     all_ranks: merge the ranks' reports at the end, which is a collective.
     The report is printed unless `verbose` is false, and kept as `.report`.
     """
+
+    _running: "Pace | None" = None
 
     def __init__(
         self,
@@ -28,21 +29,18 @@ class Pace:
     ) -> None:
         self.report: Report | None = None
         self._all_ranks = all_ranks
-        every = _checks.integer("PaceCallback", "every", every, 1)
-        self._session = Session(tensorboard, every, [save] if save else [], verbose)
-        self._is_running = False
+        outputs = Outputs("PaceCallback", tensorboard, every, [save] if save else [])
+        self._session = Session(outputs, verbose)
 
-    def _start(self) -> None:
-        self._finish(crashed=True)
+    def _start(self, steps_so_far: int) -> None:
+        if Pace._running is not None:  # not every trainer says that it has failed
+            Pace._running._finish(crashed=True)
         default.reset()
+        default._core.restore_steps(0, steps_so_far, native.Stats())  # logs go on after a resume
         self._session.start()
-        self._is_running = True
+        Pace._running = self
 
     def _finish(self, crashed: bool = False) -> None:
-        if self._is_running:
-            self._is_running = False
+        if Pace._running is self:
+            Pace._running = None
             self.report = self._session.finish(self._all_ranks and not crashed)
-
-    def _note_loss(self, loss: Any) -> None:
-        if loss is not None and getattr(loss, "numel", lambda: 1)() == 1:
-            default.meter("loss").update(loss)

@@ -1,7 +1,9 @@
 """Checks of arguments and stored formats, with errors that say how to fix the call."""
 
 import operator
+import os
 import reprlib
+from pathlib import Path
 from typing import Any
 
 
@@ -27,3 +29,30 @@ def versioned(operation: str, data: Any, kind: str, version: int, source: str) -
             f"{operation}: this is version {reprlib.repr(data.get('version'))} of {kind}, and "
             f"this release reads up to version {version}; upgrade torchpace"
         )
+
+
+def local_path(operation: str, path: Any, is_folder: bool) -> Path:
+    """Finds mistakes at once, and creates nothing: this rank may never write."""
+    if not isinstance(path, str | os.PathLike):
+        other = " or a SummaryWriter" * (operation == "TensorBoardSink")
+        raise TypeError(f"{operation}: expected a path{other}, and got {path!r}")
+    if "://" in str(path):
+        raise ValueError(
+            f"{operation}: {path!r} is not local; pass a local path, or a writer or callable "
+            "that reaches it"
+        )
+    full = Path(path).expanduser().absolute()
+    existing = next(part for part in (full, *full.parents) if part.exists())
+    if existing.is_dir() != (is_folder or existing != full):
+        found = "a folder" if existing.is_dir() else "a file"
+        raise ValueError(
+            f"{operation}: cannot write to {full}: {existing} is {found}; pick another"
+        )
+    return full
+
+
+def report_suffix(operation: str, path: str | os.PathLike[str]) -> str:
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".json", ".html"):
+        raise ValueError(f"{operation}: {os.fspath(path)!r} must end in .json or .html")
+    return suffix

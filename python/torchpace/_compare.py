@@ -5,95 +5,20 @@ import os
 import reprlib
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from . import _plain
-from ._report import Report
-from ._text import milliseconds, number, paragraphs, table
+from ._comparison import Comparison, Entry
+from ._report import UNTIMED, Report
 
-_UNTIMED = "(untimed)"
 _NOISE_FLOOR = 0.02  # two runs of the same thing differ by more than their steps suggest
 _STANDARD_ERRORS = 3
 
 
-@dataclass(frozen=True)
-class Entry:
-    label: str
-    setting: dict[str, Any] = field(default_factory=dict)
-    throughput: float | None = None  # None where it failed
-    spread: float | None = None  # the standard deviation between repeats, or parts of one run
-    step_ms: float | None = None
-    limiting_stage: str | None = None
-    bottleneck: str | None = None
-    change: float | None = None  # in throughput, against the reference: -0.1 is 10% lower
-    within_noise: bool = True
-    explained_by: str | None = None
-    error: str | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    unit: str  # such as "samples/s"
-    reference: str  # the label that changes are against
-    entries: list[Entry]
-
-    @property
-    def best(self) -> Entry:
-        return max(self.entries, key=lambda entry: entry.throughput or -1)
-
-    def to_dict(self) -> dict[str, Any]:
-        data = _plain.dump(self)
-        for entry, row in zip(self.entries, data["entries"], strict=True):
-            row["setting"] = {
-                name: value if isinstance(value, str | int | float | None) else repr(value)
-                for name, value in entry.setting.items()
-            }
-        return {"format": "torchpace.comparison", "version": 1, **data}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, or as an HTML page with a plot."""
-        from ._html import comparison_page
-
-        _plain.save("comparison.save", path, self.to_dict, lambda: comparison_page(self))
-
-    def _verdict(self) -> str:
-        ran = [entry for entry in self.entries if entry.error is None]
-        if len(ran) > 1 and all(entry.within_noise for entry in ran):
-            return "No clear winner"
-        return f"Fastest: {self.best.label}"
-
-    def _rows(self) -> list[list[str]]:
-        rows = [["run", self.unit, "spread", "step ms", "limited by", "bottleneck"]]
-        rows[0].append(f"against {self.reference}")
-        for entry in self.entries:
-            if entry.error is not None:
-                verdict = f"failed: {entry.error}"
-            elif entry.label == self.reference:
-                verdict = "-"
-            elif entry.within_noise:
-                verdict = f"{entry.change:+.1%}, within the noise"
-            else:
-                verdict = f"{entry.change:+.1%}, in {entry.explained_by}"
-            figures = number(entry.throughput), number(entry.spread), milliseconds(entry.step_ms)
-            limits = entry.limiting_stage or "-", entry.bottleneck or "-"
-            rows.append([entry.label, *figures, *limits, verdict])
-        return rows
-
-    def __repr__(self) -> str:
-        return f"{table(self._rows(), (0, 4, 5, 6))}\n\n{paragraphs([self._verdict() + '.'])}"
-
-    def _repr_html_(self) -> str:
-        from ._html import comparison_fragment
-
-        return comparison_fragment(self)
-
-
 def _stage_times(report: Report) -> tuple[dict[str, float], dict[str, float]]:
     """Milliseconds a step, less children's: on its own path, and on other threads or streams."""
-    typical = report.typical_step
+    typical = report._typical_step
     on_path = {bar.name.split("/")[0] for bar in typical.host} if typical else None
-    path: dict[str, float] = {_UNTIMED: report.step_ms.mean}
+    path: dict[str, float] = {UNTIMED: report.step_ms.mean}
     beside: dict[str, float] = {}
     for name, timer in sorted(report.timers.items()):
         if timer.share is None:
@@ -107,7 +32,7 @@ def _stage_times(report: Report) -> tuple[dict[str, float], dict[str, float]]:
         stages = path if is_on_path else beside
         parents = [other for other in stages if name.startswith(other + "/")]
         if parents or is_on_path:
-            stages[max(parents, key=len, default=_UNTIMED)] -= ms
+            stages[max(parents, key=len, default=UNTIMED)] -= ms
         stages[name] = ms
     return path, beside
 
@@ -136,7 +61,7 @@ class Measured:
     def behind(self, stage: str) -> str:
         """A stage that only waits for another thread or stream gives way to what it waits for."""
         other = max(self.beside, key=self.beside.__getitem__, default=None)
-        waits = stage == _UNTIMED or "data" in stage.split("/") or "wait" in stage
+        waits = stage == UNTIMED or "data" in stage.split("/") or "wait" in stage
         return (
             other
             if other and waits and self.beside[other] > 0.6 * self.path.get(stage, 0)

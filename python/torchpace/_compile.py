@@ -14,7 +14,7 @@ import torch
 from ._core import native
 from ._imports import when_imported
 from ._notes import warn_of
-from ._text import warn
+from ._warn import warn
 
 skipped: Counter[str] = Counter()
 
@@ -110,6 +110,14 @@ def _with_the_compiler(register: Callable[[], None]) -> None:
 
 def trace_as_no_op(cls: type) -> None:
     _with_the_compiler(lambda: _substitute_objects(cls))
+
+
+def keep_from_the_compiler(cls: type, *methods: str) -> None:
+    def disable() -> None:
+        for name in methods:
+            setattr(cls, name, torch.compiler.disable(getattr(cls, name)))
+
+    _with_the_compiler(disable)
 
 
 _with_the_compiler(_substitute_functions)

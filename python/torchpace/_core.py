@@ -1,6 +1,7 @@
 """Loads the native module, and binds it to CUDA once torch has initialized CUDA."""
 
 import re
+import sys
 
 import torch
 
@@ -10,6 +11,9 @@ if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):
     )
 
 from . import _native as native
+
+if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError("torchpace relies on the GIL: run Python without PYTHON_GIL=0 or -X gil=0")
 
 __all__ = ["has_cuda_build", "native", "why_no_device_time"]
 

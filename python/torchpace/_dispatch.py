@@ -11,7 +11,7 @@ from typing import Any
 
 from ._core import native
 from ._outlet import Outlet
-from ._text import warn
+from ._warn import warn
 
 _GPU_TIMEOUT_AT_EXIT_S = 10.0
 SINK_TIMEOUT_S = 30.0
@@ -86,7 +86,7 @@ class Dispatcher:
         self.deliver(partial=True)
         deadline = time.monotonic() + sink_timeout_s
         for outlet, done in [(outlet, outlet.ask_to_flush()) for outlet in self._outlets]:
-            if not done.wait(max(deadline - time.monotonic(), 0)):
+            if not done.wait(min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
                 outlet.complain(f"did not finish writing in {sink_timeout_s:g} s")
 
     def dropped(self) -> tuple[int, str]:

@@ -10,11 +10,11 @@ from typing import BinaryIO
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yields a new file that takes the place of `path` once the block has succeeded."""
-    path = path.resolve()
     if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
         with path.open("wb") as file:
             yield file
         return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.partial")
     try:

@@ -1,25 +1,23 @@
 """What the native module calls back for: rare paths, policy and error messages."""
 
 import numbers
-import os
 import re
 import reprlib
-import sys
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 
+from ._caller import caller
 from ._core import has_cuda_build
 from ._decorate import decorate
 from ._notes import warn_of
 from ._report import whole
 
-__all__ = ["decorate", "warn_of", "whole"]
+__all__ = ["caller", "decorate", "warn_of", "whole"]
 
 _DEVICE_IN_USE, _HOST_ONLY = -1, -2
-_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
 def reject_name(operation: str, name: object) -> NoReturn:
@@ -72,14 +70,6 @@ def placement(device: Any, stream: Any) -> tuple[int, int | None]:
             f"gpu_timer: there is no {device}; the last is cuda:{torch.cuda.device_count() - 1}"
         )
     return device.index, None
-
-
-def caller() -> tuple[str, int]:
-    """The innermost line that is neither torch's nor ours."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 def annotate(name: str) -> Any:

@@ -1,7 +1,7 @@
 """The wording for what could not be measured. Kinds are those of csrc/metrics/notes.h, and more."""
 
 from ._core import native
-from ._text import warn
+from ._warn import warn
 
 _WORDING = {
     "span_captured": (

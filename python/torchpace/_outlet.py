@@ -8,7 +8,7 @@ from typing import Any
 
 from ._ranks import rank_and_size
 from ._sinks import Record, Sink
-from ._text import warn
+from ._warn import warn
 
 MAX_QUEUED = 4096
 

@@ -1,4 +1,4 @@
-"""Dataclasses to and from JSON files."""
+"""Dataclasses to and from JSON files. A private field's key has no underscore."""
 
 import dataclasses
 import functools
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ._checks import report_suffix
 from ._files import replacing
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ _MAX_BYTES = 64 << 20
 
 def dump(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        value = vars(value)
+        value = {name.lstrip("_"): item for name, item in vars(value).items()}
     if isinstance(value, dict):
         return {key: dump(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -41,7 +42,11 @@ def _build(kind: Any, data: Any, path: str) -> Any:
         return {key: _build(arguments[1], item, f"{path}[{key!r}]") for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         hints = _hints(kind)
-        values = {n: _build(hints[n], data[n], f"{path}.{n}") for n in hints if n in data}
+        values = {
+            name: _build(hint, data[key], f"{path}.{key}")
+            for name, hint in hints.items()
+            if (key := name.lstrip("_")) in data
+        }
         try:
             return kind(**values)
         except TypeError:
@@ -77,9 +82,7 @@ def read_json(operation: str, path: str | os.PathLike[str]) -> Any:
 def save(
     operation: str, path: str | os.PathLike[str], data: Callable[[], Any], page: Callable[[], str]
 ) -> None:
-    suffix = Path(path).suffix.lower()
-    if suffix not in (".json", ".html"):
-        raise ValueError(f"{operation}: {os.fspath(path)!r} must end in .json or .html")
+    suffix = report_suffix(operation, path)
     text = page() if suffix == ".html" else json.dumps(data(), indent=1) + "\n"
     with replacing(Path(path)) as file:
         file.write(text.encode(errors="backslashreplace"))

@@ -16,6 +16,7 @@ from ._diagnosis.sampler import Sampler
 from ._diagnosis.straggler import outline
 from ._diagnosis.typical import typical_step
 from ._dispatch import SINK_TIMEOUT_S, Dispatcher, SinkHandle
+from ._gather import gather
 from ._report import Report, TrendPoint
 from ._summarize import merge_ranks, summarize
 
@@ -37,12 +38,15 @@ class Registry:
     def _attach(self, core: native.Registry) -> None:
         self._core = core
         self._sinks = Dispatcher(core)
+        self._warmup = 0
+        self._samples = True
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._loader = _snapshot.LoaderTotals()
         self._restored_notes: dict[str, tuple[int, str]] = {}
         self._compiled_before = _compile.skipped.copy()
-        self._warmup = 0
-        self._samples = True
-        self._sampler = Sampler(core, self._samples)
+        self._sampler = Sampler(self._core, self._samples)
         self._is_first_step = True
 
     def gpu_timer(
@@ -92,19 +96,19 @@ class Registry:
         if all_ranks and _ranks.has_group():
             state = _snapshot.to_state(snapshot)
             state |= {"diagnosis": _plain.dump(diagnosis), "stages": outline(stages)}
-            report = merge_ranks(_ranks.gather(state))
+            report = merge_ranks(gather(state))
         else:
             report = replace(summarize([snapshot], rank, size), diagnosis=diagnosis)
         return replace(
             report,
             notes=self._own_notes(report) + report.notes,
             trend=[TrendPoint(*point) for point in self._core.trend()],
-            typical_step=typical,
+            _typical_step=typical,
         )
 
     def _recording(self, snapshot: _snapshot.Snapshot) -> Recording:
         recording = self._sampler.recording()
-        if snapshot.loader.bytes and recording.steps:
+        if snapshot.loader.bytes and snapshot.loader.batches and recording.steps:
             last = recording.steps[-1]
             batches = max(sum(span.name.split("/")[-1] == "data" for span in last.spans), 1)
             recording.prefetch_copy_ms = (
@@ -162,11 +166,7 @@ class Registry:
         self._core.settle(0)
         self._core.reset(self._warmup)
         self._sinks.deliver(partial=True)
-        self._sampler = Sampler(self._core, self._samples)
-        self._is_first_step = True
-        self._loader = _snapshot.LoaderTotals()
-        self._restored_notes = {}
-        self._compiled_before = _compile.skipped.copy()
+        self._start_afresh()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values for a checkpoint. Waits for what is in flight."""

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _checks, _plain
+from ._html import report_fragment, report_page
+from ._report_text import render
 
 _FORMAT, _VERSION = "torchpace.report", 1
+UNTIMED = "(untimed)"  # stands for the part of a step that is under no timer
 
 
 def whole(value: float) -> float:
@@ -16,7 +19,7 @@ def whole(value: float) -> float:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Percentiles are within 1%, and the rest is exact. While empty, mean to p99 are NaN."""
+    """Percentiles are within 1%, and the rest is exact. While empty, mean to p999 are NaN."""
 
     count: float
     sum: float
@@ -25,7 +28,9 @@ class Statistics:
     max: float
     p50: float
     p90: float
+    p95: float
     p99: float
+    p999: float
     nonfinite: int = 0
 
 
@@ -125,7 +130,7 @@ class Report:
     world_size: int = 1
     ranks: list[RankReport] = field(default_factory=list)
     trend: list[TrendPoint] = field(default_factory=list)
-    typical_step: TypicalStep | None = None
+    _typical_step: TypicalStep | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values: what is NaN here is None there."""
@@ -133,8 +138,6 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON, which `load` reads, or as one self-contained HTML page."""
-        from ._html import report_page
-
         _plain.save("report.save", path, self.to_dict, lambda: report_page(self))
 
     @staticmethod
@@ -148,11 +151,7 @@ class Report:
             raise ValueError(f"{operation}: the report is damaged: {error}") from None
 
     def __repr__(self) -> str:
-        from ._report_text import render
-
         return render(self)
 
     def _repr_html_(self) -> str:
-        from ._html import report_fragment
-
         return report_fragment(self)

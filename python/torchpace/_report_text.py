@@ -1,10 +1,15 @@
 """A report as text."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from ._report import Report
 from ._text import milliseconds, number, paragraphs, printable, table
+
+if TYPE_CHECKING:
+    from ._report import Report
 
 
 def tree(names: Iterable[str]) -> Iterator[tuple[str, int, str]]:

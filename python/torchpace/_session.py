@@ -1,39 +1,29 @@
 """A stretch of automatic timing that ends in a report: for `torchpace run` and the callbacks."""
 
-import os
 import sys
-from pathlib import Path
 
 from . import _ranks
 from ._auto import Instruments
 from ._dispatch import SinkHandle
+from ._outputs import Outputs
 from ._registry import default
 from ._report import Report
 from ._sinks import TensorBoardSink
-from ._text import warn
+from ._warn import warn
 
 _GPU_TIMEOUT_S = 10.0
 
-StrPath = str | os.PathLike[str]
-
 
 class Session:
-    def __init__(
-        self, tensorboard: StrPath | None, every: int, save: list[StrPath], prints: bool = True
-    ) -> None:
-        for path in save:
-            if Path(path).suffix.lower() not in (".json", ".html"):
-                raise ValueError(f"save: {os.fspath(path)!r} must end in .json or .html")
-        self._tensorboard = None if tensorboard is None else Path(tensorboard).absolute()
-        self._every = every
-        self._save = [Path(path).absolute() for path in save]
+    def __init__(self, outputs: Outputs, prints: bool = True) -> None:
+        self._outputs = outputs
         self._prints = prints
         self._instruments: Instruments | None = None
         self._sink: SinkHandle | None = None
 
     def start(self) -> None:
-        if self._tensorboard is not None:
-            self._sink = default.add_sink(TensorBoardSink(self._tensorboard), every=self._every)
+        if (folder := self._outputs.tensorboard) is not None:
+            self._sink = default.add_sink(TensorBoardSink(folder), every=self._outputs.every)
         if Instruments.installed is None and default._core.enabled:
             self._instruments = Instruments()
             self._instruments.install()
@@ -50,7 +40,7 @@ class Session:
         if _ranks.rank_and_size()[0] == 0:
             if self._prints:
                 print(f"\n{report}", file=sys.stderr, flush=True)
-            for path in self._save:
+            for path in self._outputs.save:
                 try:
                     report.save(path)
                 except OSError as error:

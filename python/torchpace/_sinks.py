@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from ._checks import local_path
 from ._files import append_whole
 from ._ranks import rank_and_size
 from ._text import number, printable
@@ -33,26 +34,6 @@ class Sink:
         """For sinks that buffer."""
 
 
-def _local_path(operation: str, path: Any, is_folder: bool) -> Path:
-    """Finds mistakes at once, and creates nothing: this rank may never write."""
-    if not isinstance(path, str | os.PathLike):
-        other = " or a SummaryWriter" if is_folder else ""
-        raise TypeError(f"{operation}: expected a path{other}, and got {path!r}")
-    if "://" in str(path):
-        raise ValueError(
-            f"{operation}: {path!r} is not local; pass a local path, or a writer or callable "
-            "that reaches it"
-        )
-    full = Path(path).expanduser().absolute()
-    existing = next(part for part in (full, *full.parents) if part.exists())
-    if existing.is_dir() != (is_folder or existing != full):
-        found = "a folder" if existing.is_dir() else "a file"
-        raise ValueError(
-            f"{operation}: cannot write to {full}: {existing} is {found}; pick another"
-        )
-    return full
-
-
 class TensorBoardSink(Sink):
     """Writes to a folder, or through a SummaryWriter that stays the caller's to close."""
 
@@ -63,7 +44,7 @@ class TensorBoardSink(Sink):
         if hasattr(folder_or_writer, "add_scalar"):
             self._writer = folder_or_writer
         else:
-            self._folder = _local_path("TensorBoardSink", folder_or_writer, is_folder=True)
+            self._folder = local_path("TensorBoardSink", folder_or_writer, is_folder=True)
             self._encode([], header=True)  # imports TensorBoard now, not in the middle of a run
 
     def _write(self, records: Sequence[Record]) -> None:
@@ -109,7 +90,7 @@ class JsonSink(Sink):
     def __init__(self, path: str | os.PathLike[str], *, format: str = "jsonl") -> None:
         if format not in ("jsonl", "dllogger"):
             raise ValueError(f'JsonSink: format must be "jsonl" or "dllogger", not {format!r}')
-        self._path = _local_path("JsonSink", path, is_folder=False)
+        self._path = local_path("JsonSink", path, is_folder=False)
         self._format = format
         self._start = time.time()
         self._has_written = False

@@ -19,11 +19,21 @@ def statistics(parts: Iterable[native.Stats]) -> Statistics:
         stats.merge(part)
     if not stats.count:
         nan = math.nan
-        return Statistics(0, 0.0, nan, nan, nan, nan, nan, nan, stats.nonfinite)
-    p50, p90, p99 = map(stats.percentile, (50, 90, 99))
+        return Statistics(0, 0.0, nan, nan, nan, nan, nan, nan, nan, nan, stats.nonfinite)
+    p50, p90, p95, p99, p999 = map(stats.percentile, (50, 90, 95, 99, 99.9))
     mean = stats.sum / stats.count
     return Statistics(
-        whole(stats.count), stats.sum, mean, stats.min, stats.max, p50, p90, p99, stats.nonfinite
+        whole(stats.count),
+        stats.sum,
+        mean,
+        stats.min,
+        stats.max,
+        p50,
+        p90,
+        p95,
+        p99,
+        p999,
+        stats.nonfinite,
     )
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _checks
-from ._compare import Comparison, Entry, Measured, common_rate
+from ._compare import Measured, common_rate
+from ._comparison import Comparison, Entry
 from ._progress import Progress
 from ._registry import default
 from ._report import Report

@@ -1,14 +1,8 @@
-"""Plain text for terminals: safe names, short numbers, tables and warnings."""
+"""Plain text for terminals: safe names, short numbers and tables."""
 
-import contextlib
 import math
-import os
-import sys
 import textwrap
-import warnings
 from collections.abc import Iterable, Sequence
-
-_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def printable(text: str) -> str:
@@ -58,14 +52,5 @@ def paragraphs(lines: Iterable[str]) -> str:
     )
 
 
-def warn(message: str) -> None:
-    """Warns at the user's line. Never raises, even where warnings are errors."""
-    message = "torchpace: " + printable(message)
-    level, frame = 1, sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=level)
-    except Exception:
-        with contextlib.suppress(Exception):
-            print(message, file=sys.stderr)
+def listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in counts.items() if n)

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+import torch  # noqa: F401 (first, for `torchpace run`: see __init__.py)
+
 from ._auto import Instruments
 from ._callback import Pace
+from ._registry import default
 
 __all__ = ["PaceCallback"]
 
@@ -26,13 +29,18 @@ class PaceCallback(Pace, _callback_class()):  # type: ignore[misc]
     __doc__ = Pace.__doc__
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._start()
+        self._start(trainer.global_step)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *rest: Any) -> None:
-        self._note_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is None or getattr(loss, "numel", lambda: 1)() != 1:
+            return
+        # Lightning hands over the loss as it was scaled for accumulation.
+        batches = trainer.accumulate_grad_batches if module.automatic_optimization else 1
+        default.meter("loss").update(loss * batches if batches > 1 else loss)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        if self._is_running and Instruments.installed is not None:
+        if Pace._running is self and Instruments.installed is not None:
             Instruments.installed.steps.pause()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:

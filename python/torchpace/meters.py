@@ -61,8 +61,10 @@ class _Base:
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
-        extras = {name: value for name, value in vars(self).items() if not name.startswith("_m_")}
-        return _rebuild, (type(self), self.state_dict()), extras
+        # What the state restores is left out: a TimeMeter's `init` becomes the time so far.
+        state = self.state_dict()
+        extras = {k: v for k, v in vars(self).items() if not k.startswith("_m_") and k not in state}
+        return _rebuild, (type(self), state), extras
 
 
 def _rebuild(cls: Any, state: dict[str, Any]) -> Any:

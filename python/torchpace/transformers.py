@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+import torch  # noqa: F401 (first, for `torchpace run`: see __init__.py)
+
 from ._callback import Pace
 
 __all__ = ["PaceCallback"]
@@ -18,8 +20,8 @@ except ModuleNotFoundError as error:
 class PaceCallback(Pace, _TrainerCallback):  # type: ignore[misc]
     __doc__ = Pace.__doc__
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._start()
+    def on_train_begin(self, args: Any, state: Any, *rest: Any, **kwargs: Any) -> None:
+        self._start(state.global_step)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._finish()

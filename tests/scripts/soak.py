@@ -32,7 +32,7 @@ for round_ in range(rounds):
             gpu_work(1)
         spans.append(span.device_ms)
         tp.flush()
-        lags.append(tp.report().typical_step.lag_ms)
+        lags.append(tp.report()._typical_step.lag_ms)
     files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
     held.append([resident_mb(), files, threads, *map(simcuda.get, ["live_events", "pinned_bytes"])])
 report = tp.report()

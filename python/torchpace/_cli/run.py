@@ -10,12 +10,14 @@ import types
 from typing import Any
 
 from .._imports import when_imported
+from .._outputs import Outputs
+from .._ranks import has_group
 
 
 class _Run:
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args = args
-        self._folder = os.getcwd()
+        self._outputs = Outputs("run", args.tensorboard, args.every, args.save)
+        self._all_ranks = args.all_ranks
         self._pid = os.getpid()
         self._session: Any = None
         self._has_finished = False
@@ -26,16 +28,14 @@ class _Run:
 
         from .._session import Session
 
-        args, here = self._args, functools.partial(os.path.join, self._folder)
-        logs = args.tensorboard and here(args.tensorboard)
-        self._session = Session(logs, args.every, [here(path) for path in args.save])
+        self._session = Session(self._outputs)
         self._session.start()
-        if args.all_ranks and dist.is_available():
+        if self._all_ranks and dist.is_available():
             destroy = dist.destroy_process_group
 
             @functools.wraps(destroy)
             def report_then_destroy(group: Any = None) -> None:
-                if group is None:
+                if group is None or group is dist.group.WORLD:
                     self.finish(crashed=sys.exc_info()[0] is not None)
                 destroy(group)
 
@@ -50,11 +50,9 @@ class _Run:
                 "torchpace: the script did not import torch, so nothing was timed", file=sys.stderr
             )
             return
-        from .._ranks import has_group
-
         try:
             # After a crash, the other ranks may never get to a collective.
-            self._session.finish(self._args.all_ranks and has_group() and not crashed)
+            self._session.finish(self._all_ranks and has_group() and not crashed)
         except Exception as error:  # the script's own outcome must come through
             print(f"torchpace: there is no report: {error!r}", file=sys.stderr)
 
@@ -79,8 +77,6 @@ def _run(args: argparse.Namespace) -> int:
         raise ValueError("run: name a script, as in `torchpace run train.py --lr 0.1`")
     if not args.module and not os.path.isfile(command[0]):
         raise ValueError(f"run: {command[0]} is no file; for a module, write -m {command[0]}")
-    if args.every < 1 or not all(path.lower().endswith((".json", ".html")) for path in args.save):
-        raise ValueError("run: --every must be at least 1, and --save must end in .json or .html")
     run = _Run(args)
     when_imported("torch", run.start)
     sys.argv = command

@@ -1,7 +1,9 @@
 """`torchpace trace summary` and `torchpace trace filter`."""
 
 import argparse
+import contextlib
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -73,15 +75,17 @@ def _filter(args: argparse.Namespace) -> int:
     from ..trace import filter_streams
 
     def work(path: Path) -> Any:
-        in_folder = args.input.is_dir() or args.output.is_dir()
+        output = Path(args.output)
+        in_folder = args.input.is_dir() or output.is_dir() or args.output.endswith(os.sep)
         options = {
             name: getattr(args, name) for name in ("steps", "window_ms", "streams", "salvage")
         }
-        return filter_streams(
-            path, args.output / path.name if in_folder else args.output, **options
-        )
+        return filter_streams(path, output / path.name if in_folder else output, **options)
 
-    return _for_each(args, work, " ")
+    # Where the trace itself goes to standard output, the counts must not follow it there.
+    is_piped = os.path.realpath(args.output) == os.path.realpath("/dev/stdout")
+    with contextlib.redirect_stdout(sys.stderr if is_piped else sys.stdout):
+        return _for_each(args, work, " ")
 
 
 def add_commands(commands: Any) -> None:
@@ -97,7 +101,7 @@ def add_commands(commands: Any) -> None:
         )
         action.set_defaults(command=command)
     summary.add_argument("--top", type=int, default=10, help="kernels and gaps to list (10)")
-    clean.add_argument("output", type=Path, help="a file, compressed if .gz, or a folder")
+    clean.add_argument("output", help="a file, compressed if .gz, or a folder")
     when = clean.add_mutually_exclusive_group()
     when.add_argument("--steps", type=_steps, metavar="3-5", help="keep these profiler steps")
     when.add_argument(

@@ -2,9 +2,9 @@
 
 import os
 
-from .._report import Sync
+from .._report import UNTIMED, Sync
 from .recording import Recording
-from .stages import UNTIMED, Stage
+from .stages import Stage
 
 RUN_MORE_STEPS = "Call torchpace.step() at the end of each step, and run 20 steps or more."
 ADD_DATA_TIMER = (

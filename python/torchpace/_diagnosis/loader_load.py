@@ -5,6 +5,7 @@ import threading
 import time
 from pathlib import Path
 
+FETCH_THREAD = "torchpace-fetch"
 _LEAST_INTERVAL_S = 0.01
 
 
@@ -32,7 +33,7 @@ class LoaderLoad:
         threads = [
             f"/proc/self/task/{thread.native_id}"
             for thread in threading.enumerate()
-            if thread.name == "torchpace-fetch"
+            if thread.name == FETCH_THREAD
         ]
         seen = {key: s for key in processes + threads if (s := _wanted_cpu_s(key)) is not None}
         shares = {

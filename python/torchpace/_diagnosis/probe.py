@@ -9,8 +9,9 @@ from typing import Any, cast
 
 import torch
 
+from .._caller import caller
+from .._compile import keep_from_the_compiler
 from .._core import native
-from .._hooks import caller
 from .recording import Sample, Step, Wait
 from .stages import DRY_MS
 
@@ -70,14 +71,16 @@ class Probe:
 
     def _hold(self) -> None:
         ms = self._holds.get(len(self._chances))
-        if ms is None or torch.cuda.current_device() != native.device_in_use():
+        if ms is None or (device := native.device_in_use()) < 0:
             return
-        cycles_per_ms = getattr(torch.cuda.get_device_properties(), "clock_rate", 0) or 2_500_000
-        begin = native.Mark()
-        if not begin.captured:
-            with contextlib.suppress(RuntimeError):  # the user's next launch reports it
+        # The user's next launch reports any error.
+        with contextlib.suppress(RuntimeError), torch.cuda.device(device):
+            cycles_per_ms = getattr(torch.cuda.get_device_properties(), "clock_rate", 0) or 2.5e6
+            begin = native.Mark()
+            if not begin.captured:
                 torch.cuda._sleep(int(ms * cycles_per_ms))
                 self._held.append((begin, native.Mark()))
+                self._tracer.mark_every(max(sum(self._holds.values()) / 64, 0.25), begin)
 
     def _restore_mode(self) -> None:
         if self._is_on and self._sets_mode and torch._C._cuda_get_sync_debug_mode() == 1:
@@ -123,5 +126,10 @@ class Probe:
             is_known = any(start[0] <= wait.end <= stop[0] for wait in waits)
             if place and drained and not (could_be_a_cast or is_known):
                 waits.append(Wait(start[0], stop[0], *place, "to"))
-        found = tracer.foreign, tracer.collectives, self._chances
+        marks = [moment for moment in tracer.marks() if moment[1] is not None]
+        found = tracer.foreign, tracer.collectives, self._chances, marks
         return Sample(step, sorted(waits), copies, holds, *found)
+
+
+# A sync at a graph break calls these while the compiler is looking for frames to compile.
+keep_from_the_compiler(Probe, "match", "_after_sync")

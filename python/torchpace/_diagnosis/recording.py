@@ -50,6 +50,7 @@ class Sample:
     foreign: list[tuple[float, float, float]] = field(default_factory=list)  # and ms off the CPU
     collectives: list[float] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # the syncs after which a hold can start
+    marks: list[Moment] = field(default_factory=list)  # further points in a step that has holds
 
 
 @dataclass

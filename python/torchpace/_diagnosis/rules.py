@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .._report import Diagnosis, Sync
+from .._report import UNTIMED, Diagnosis, Sync
 from . import advice
 from .recording import Recording, Sample
-from .stages import DRY_MS, UNTIMED, Stage, add_up, steady_steps
+from .stages import DRY_MS, Stage, add_up, steady_steps
 
 MIN_STEPS = 3
 WORTH_FIXING = 0.08  # of a step
@@ -161,7 +161,7 @@ def diagnose(recording: Recording) -> tuple[Diagnosis, dict[str, Stage]]:
 
     budget, syncs = _budget(stages, inputs), find_syncs(samples)
     idle = {
-        name: ms
+        name: ms if name in inputs else min(ms, stages[name].sure_idle)
         for cause in ("input", "host", "launch", "mixed")
         for name, ms in budget.lost[cause].items()
     }

@@ -7,12 +7,12 @@ from collections import deque
 from itertools import pairwise
 
 from .._core import native
-from .._text import warn
+from .._warn import warn
 from .loader_load import LoaderLoad
 from .probe import Probe
 from .recording import Recording, Sample, Step, step_from
 from .rules import WORTH_FIXING, input_timers
-from .stages import segments
+from .stages import pace_before_a_full_queue, segments
 
 # After these steps the next is traced. Primes, so as not to fall in with what recurs every N.
 _FIRST = (7, 17, 43, 149, 601)
@@ -47,6 +47,8 @@ def _plan_holds(sample: Sample, steps: list[Step]) -> dict[int, float]:
 
 def _fell_short(sample: Sample) -> bool:
     """Whether the host was slower than planned for, so that the GPU caught up with it."""
+    if pace_before_a_full_queue(sample) is not None:  # a longer hold would cover no more
+        return False
     parts = [part for part in segments(sample.step, sample) if part.kind == "host"]
     return sum(part.exposed for part in parts) > 0.2 * sum(part.host for part in parts)
 
@@ -80,7 +82,7 @@ class Sampler:
         try:
             self.stop()
             self._read(plans=True)
-            if self._holds:
+            if self._holds and not native.is_profiling():  # a hold would be in the user's trace
                 self._start(self._holds)
                 self._last_holds, self._holds = self._holds, {}
             elif self._steps in _FIRST or self._steps % _THEN_EVERY == 0:

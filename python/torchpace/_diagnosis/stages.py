@@ -4,6 +4,7 @@ Between two marks the GPU first works off its lag. Only the host time beyond tha
 GPU may have idled then, and at no other time.
 """
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from .._report import UNTIMED
 from .recording import Moment, Recording, Sample, Step
 
-UNTIMED = "(untimed)"
 DRY_MS = 0.05  # a lag below this is an empty queue
 _RETURN_MS = 0.2  # from the end of a sync to the next line of the script
 
@@ -35,6 +36,10 @@ class Segment(NamedTuple):
     @property
     def exposed(self) -> float:
         return max(self.end[0] - self.begin[1], 0.0)
+
+    @property
+    def ends_dry(self) -> bool:
+        return self.end[1] - self.end[0] < max(DRY_MS, 0.1 * self.exposed)
 
 
 def _special_parts(sample: Sample) -> Iterator[tuple[str, Moment, Moment]]:
@@ -58,6 +63,7 @@ def segments(step: Step, sample: Sample | None = None) -> list[Segment]:
             marks += [(begin, 1, name, True), (end, -1, name, True)]
     for kind, begin, end in _special_parts(sample) if sample and step.on_gpu else ():
         marks += [(begin, 1, kind, False), (end, -1, kind, False)]
+    marks += [(moment, 0, "", False) for moment in (sample.marks if sample else ())]
     marks = [mark for mark in marks if step.begin[0] <= mark[0][0] <= step.end[0]]
     marks.sort(key=lambda mark: mark[0][0])
 
@@ -114,8 +120,13 @@ class Stage:
     idle_after_sync: float = 0.0  # a sync empties the queue, and nothing is launched for this long
     off_cpu: float = 0.0
     communicates: bool = False
-    # From held steps: the GPU's own time for the stage's work.
+    # From held steps: the GPU's own time for the stage's work, as an estimate and as a bound.
     busy: float | None = None
+    busy_at_most: float = math.inf
+
+    @property
+    def sure_idle(self) -> float:
+        return max(self.device - self.busy_at_most - self.copying, self.idle_after_sync)
 
 
 def _overlap(segment: Segment, begin: float, end: float) -> float:
@@ -148,21 +159,48 @@ def _add_traced(stages: dict[str, Stage], sample: Sample, weight: float) -> None
         stages[segment.timer].waiting_exposed += segment.exposed * weight
 
 
+def pace_before_a_full_queue(sample: Sample) -> float | None:
+    """The GPU's time for a millisecond of launching, where the host got stuck behind a hold.
+
+    The driver queues only about a thousand launches, so a hold can cover no more than that.
+    """
+    parts = [part for part in segments(sample.step, sample) if part.kind == "host"]
+    for (begin, _), (_, end) in sample.holds:
+        stuck = next((part for part in parts if end and part.begin[0] < end < part.end[0]), None)
+        if end is None or stuck is None or end - stuck.begin[0] < 0.1 * (end - begin):
+            continue
+        covered = [part for part in parts if begin < part.end[0] <= stuck.begin[0]]
+        if launching := [part for part in covered if part.device > 0.02 * part.host]:
+            host = sum(part.host for part in launching)
+            if host > 1 and len(launching) > 1:
+                return sum(part.device for part in launching) / host
+    return None
+
+
 def _add_held(stages: dict[str, Stage], samples: Sequence[Sample]) -> None:
-    found: dict[str, list[float]] = defaultdict(list)
+    found: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for sample in samples:
-        busy: dict[str, float] = defaultdict(float)
-        unsure: dict[str, float] = defaultdict(float)
-        for segment in segments(sample.step, sample):
-            if segment.kind == "host":
-                busy[segment.timer] += segment.device
-                unsure[segment.timer] += segment.exposed
-        for timer, ms in busy.items():
+        pace = pace_before_a_full_queue(sample)
+        by_timer: dict[str, list[Segment]] = defaultdict(list)
+        for part in segments(sample.step, sample):
+            if part.kind == "host" and part.timer in stages:
+                by_timer[part.timer].append(part)
+        for timer, parts in by_timer.items():
+            bound = sum(part.device for part in parts)
+            if pace is not None:
+                kept_up = [part for part in parts if part.exposed and part.ends_dry]
+                idle = sum(min(part.device, part.exposed) for part in kept_up) * max(1 - pace, 0)
+                found[timer].append((bound - idle, bound))
             # A hold that was too short still gives a bound, if it covered most of the stage.
-            if timer in stages and unsure[timer] <= 0.3 * stages[timer].working + DRY_MS:
-                found[timer].append(ms)
+            elif sum(part.exposed for part in parts) <= 0.3 * stages[timer].working + DRY_MS:
+                found[timer].append((bound, bound))
     for timer, values in found.items():
-        stages[timer].busy = statistics.mean(values)
+        # A collective also waits out the holds of other ranks, which may be longer than ours.
+        stage = stages[timer]
+        stage.busy, stage.busy_at_most = (
+            min(ms) if stage.communicates else statistics.mean(ms)
+            for ms in zip(*values, strict=True)
+        )
 
 
 def add_up(steps: Sequence[Step], samples: Sequence[Sample]) -> dict[str, Stage]:
@@ -173,7 +211,7 @@ def add_up(steps: Sequence[Step], samples: Sequence[Sample]) -> dict[str, Stage]
             stage.host += segment.host / len(steps)
             stage.device += segment.device / len(steps)
             stage.exposed += segment.exposed / len(steps)
-            if segment.end[1] - segment.end[0] < max(DRY_MS, 0.1 * segment.exposed):
+            if segment.ends_dry:
                 stage.dry += segment.exposed / len(steps)
     traced = [sample for sample in samples if not sample.holds]
     for sample in traced:

@@ -1,13 +1,18 @@
 """Reports and comparisons as HTML, with no script and nothing to fetch."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from .._compare import Comparison
-from .._report import Report
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from .._report_text import headline, meter_rows, remarks, timer_rows, verdict
 from .._text import milliseconds
 from . import charts
 from .charts import text
+
+if TYPE_CHECKING:
+    from .._comparison import Comparison
+    from .._report import Report
 
 _STYLE = """
 .torchpace { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -71,7 +76,7 @@ def report_fragment(report: Report) -> str:
         *(f"<p>{text(line)}</p>" for line in (idle, *rest) if line),
         f'</div><p class="quiet">{text(headline(report))}</p>',
     ]
-    if step := report.typical_step:
+    if step := report._typical_step:
         parts += ["<h2>A typical step</h2>", charts.lanes(step)]
         if step.lag_ms is not None:
             lag = f"The GPU began this step {milliseconds(step.lag_ms)} ms after the host."

@@ -1,12 +1,17 @@
 """The pictures, as SVG."""
 
+from __future__ import annotations
+
 import html
 import math
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from .._compare import Comparison
-from .._report import Bar, TrendPoint, TypicalStep
 from .._text import milliseconds, number, printable
+
+if TYPE_CHECKING:
+    from .._comparison import Comparison
+    from .._report import Bar, TrendPoint, TypicalStep
 
 _WIDTH, _LEFT, _ROW = 880, 56, 22
 _COLOURS = ("#93c5fd", "#86efac", "#fcd34d", "#d8b4fe", "#67e8f9", "#f9a8d4", "#bef264", "#cbd5e1")

@@ -8,7 +8,7 @@ import torch
 
 from .. import _checks
 from .._registry import Registry
-from .feeder import Feeder, Prefetcher, Watcher
+from .feeder import Prefetcher, Watcher
 from .options import Options
 from .wrapper import feeder_of, is_prepared_by_accelerate, wrap
 
@@ -67,9 +67,9 @@ def prefetch(
         prepared = cast(Any, loader)
         if device is None:
             options.device = Options.parse_device(getattr(prepared, "device", None))
-        prepared.base_dataloader = _rewrap(prepared.base_dataloader, Prefetcher, options)
+        prepared.base_dataloader = _rewrap(prepared.base_dataloader, options)
         return loader
-    return cast(Loader, _rewrap(loader, Prefetcher, options))
+    return cast(Loader, _rewrap(loader, options))
 
 
 def watch(loader: Loader, *, registry: Registry | None = None) -> Loader:
@@ -80,9 +80,9 @@ def watch(loader: Loader, *, registry: Registry | None = None) -> Loader:
     return cast(Loader, wrap(loader, Watcher, Options(registry=registry)))
 
 
-def _rewrap(loader: Any, kind: type[Feeder], options: Options) -> Any:
+def _rewrap(loader: Any, options: Options) -> Any:
     """Wrapping twice would time every wait twice."""
     feeder = feeder_of(loader)
     if feeder is not None and feeder.is_replaceable():
         loader = feeder.loader
-    return wrap(loader, kind, options)
+    return wrap(loader, Prefetcher, options)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .._core import native
+from .._diagnosis.loader_load import FETCH_THREAD
 from . import threads
 from .movers import Mover, Staged, mover_for
 from .options import Options
@@ -86,7 +87,7 @@ class _Reader:
 
     def start(self) -> None:
         self._position.thread = threading.Thread(
-            target=self._run, args=(torch.is_grad_enabled(),), name=threads.NAME, daemon=True
+            target=self._run, args=(torch.is_grad_enabled(),), name=FETCH_THREAD, daemon=True
         )
         self._position.thread.start()
 
@@ -146,13 +147,13 @@ class Epoch(native.Feed):
             source = iter(loader) if rewind else loader
         self._reader = _Reader(source, loader if is_stateful else None, mover, options, position)
         super().__init__(self._reader.shelf)
-        self.close = weakref.finalize(self, self._reader.close)
+        self._close = weakref.finalize(self, self._reader.close)
         core = self._reader.registry._core
         self._timer = native.timer_in(core, "data", device=mover.timed_device)
         core.begin_loop()
 
     @property
-    def is_open(self) -> bool:
+    def _is_open(self) -> bool:
         return not self._reader.is_closed
 
     def __len__(self) -> int:
@@ -197,6 +198,6 @@ class Epoch(native.Feed):
         error, item.error = item.error, None
         self._is_reading_ahead = False
         if error is None or isinstance(error, StopIteration):
-            self.close()
+            self._close()
             return StopIteration()
         return error

@@ -77,7 +77,7 @@ class Prefetcher(Feeder):
         self._position = Position()
 
     def iterate(self) -> Iterator[Any]:
-        if isinstance(self._current, Epoch) and _continues(self.loader) and self._current.is_open:
+        if isinstance(self._current, Epoch) and _continues(self.loader) and self._current._is_open:
             return self._current  # it holds batches that the loader will not yield again
         is_own_iterator = isinstance(self.loader, Iterator)
         has_lasting_workers = getattr(self.loader, "persistent_workers", False)
@@ -86,7 +86,7 @@ class Prefetcher(Feeder):
         return self._begin(is_own_iterator, rewind=True)
 
     def advance(self) -> Any:
-        is_open = isinstance(self._current, Epoch) and self._current.is_open
+        is_open = isinstance(self._current, Epoch) and self._current._is_open
         return next(self._current if self._current and is_open else self._begin(True, False))
 
     def _begin(self, is_own_iterator: bool, rewind: bool) -> Epoch:
@@ -100,7 +100,7 @@ class Prefetcher(Feeder):
     def _stop_reading(self) -> None:
         """For loaders whose iterators share their state: no thread may be inside one."""
         for epoch in list(self._epochs):
-            epoch.close()
+            epoch._close()
         self._position.wait_for_thread()
         self._current = None
 

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._core import has_cuda_build, native
-from .._text import warn
+from .._warn import warn
 from . import tensors
 from .batch import Batch
 from .options import Options

@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-NAME = "torchpace-fetch"
+from .._diagnosis.loader_load import FETCH_THREAD
+
 _SHORT_S = 0.0003
 _PATIENCE_S = 5.0
 
@@ -81,7 +82,7 @@ def _stop_all() -> None:
         reader.close()
     # Python would end a thread that is still inside torch by unwinding it, which aborts.
     for thread in threading.enumerate():
-        if thread.name == NAME:
+        if thread.name == FETCH_THREAD:
             ident, error = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
             thread.join(_PATIENCE_S)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._text import warn
+from .._warn import warn
 from .feeder import Feeder, Prefetcher
 from .options import Options
 

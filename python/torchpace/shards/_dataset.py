@@ -11,11 +11,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import _checks, _shards
 from .._ranks import has_group, rank_and_size
+from .._warn import warn
 from . import _plan
 from ._decode import Decoder
 from ._layout import BLOCK, INDEX, RECORD, Layout, key_of, shard_name
 
 _STATE_FORMAT, _STATE_VERSION = "torchpace.shard-position", 1
+_NOT_SET = -1
 _WINDOW_IN_ORDER = 16 << 20  # without shuffling, a window only has to keep the threads busy
 
 
@@ -55,7 +57,7 @@ class ShardDataset(IterableDataset[Any]):
         if rank is not None or world_size is not None:
             rank = checked("rank", rank, 0)  # type: ignore[arg-type]
             self._given_rank = rank, checked("world_size", world_size, rank + 1)  # type: ignore[arg-type]
-        self.transform = transform
+        self._transform = transform
         self._shuffle = bool(shuffle)
         self._seed = checked("seed", seed, 0)
         self._drop_last = bool(drop_last)
@@ -64,7 +66,9 @@ class ShardDataset(IterableDataset[Any]):
         self._threads = checked("threads", threads, 1)
         self._layout = Layout.read(Path(folder).absolute())
         self._inherited_rank: tuple[int, int] | None = None
-        self._epoch = torch.zeros(1, dtype=torch.int64).share_memory_()  # persistent workers see it
+        # Shared with workers, persistent ones too.
+        self._epoch = torch.tensor(_NOT_SET, device="cpu").share_memory_()
+        self._unset_passes = torch.tensor(0, device="cpu").share_memory_()
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no process group, so it is told its rank."""
@@ -75,7 +79,14 @@ class ShardDataset(IterableDataset[Any]):
         return self._given_rank or (self._inherited_rank if is_told else None) or rank_and_size()
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch[0] = _checks.integer("ShardDataset.set_epoch", "epoch", epoch, 0)
+        self._epoch.fill_(_checks.integer("ShardDataset.set_epoch", "epoch", epoch, 0))
+
+    def _end_pass(self) -> None:
+        if self._shuffle and self._epoch == _NOT_SET and self._unset_passes.add_(1) == 2:
+            warn(
+                "ShardDataset: two epochs have had the same order; call dataset.set_epoch(epoch) "
+                "before each, or pass shuffle=False"
+            )
 
     def __len__(self) -> int:
         return _plan.per_rank(self._layout.samples, self._rank()[1], self._drop_last)
@@ -94,7 +105,8 @@ class _Pass:
         self._stretch = _plan.stretch(
             len(dataset), dataset._rank()[0], number, workers, dataset._batch_size
         )
-        self._epoch = int(dataset._epoch[0])
+        self._epoch = max(int(dataset._epoch), 0)
+        self._counts_the_pass = number == 0
         self._position = 0
         self._samples: Generator[Any, None, None] | None = None
 
@@ -104,11 +116,17 @@ class _Pass:
     def __next__(self) -> Any:
         if self._samples is None:
             self._samples = _read(self._dataset, self._stretch, self._epoch, self._position)
-        sample = next(self._samples)
+        try:
+            sample = next(self._samples)
+        except StopIteration:
+            if self._counts_the_pass:
+                self._counts_the_pass = False
+                self._dataset._end_pass()
+            raise
         self._position += 1
         if isinstance(sample, Exception):  # raised here, so that the next sample can still be read
             raise sample
-        transform = self._dataset.transform
+        transform = self._dataset._transform
         return sample if transform is None else transform(sample)
 
     def _settings(self) -> dict[str, Any]:
@@ -145,9 +163,9 @@ def _read(
     window_bytes = dataset._memory_bytes // 2
     if shuffle:
         _plan.generator(dataset._seed, epoch).shuffle(order)
+        windows = _plan.tapered(_plan.windows(blocks, order, *stretch, window_bytes))
     else:
-        window_bytes = min(window_bytes, _WINDOW_IN_ORDER)
-    windows = _plan.windows(blocks, order, *stretch, window_bytes)
+        windows = _plan.windows(blocks, order, *stretch, min(window_bytes, _WINDOW_IN_ORDER))
     firsts = (np.cumsum(blocks["count"], dtype=np.int64) - blocks["count"]).tolist()
     reader = _shards.Reader(os.fsencode(folder / INDEX), dataset._threads)
     decode, take = Decoder().decode, reader.take

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .. import _checks, _shards
 from .._progress import Progress
+from .._warn import warn
 from ._encode import Compress, members_of
 from ._layout import key_of
 from ._writer import Writer
@@ -139,6 +140,11 @@ def pack(
     settings = {"dataset": type(dataset).__name__, "samples": length, "shuffle_seed": used_seed}
 
     with contextlib.closing(Writer(Path(folder), settings, shard_bytes)) as writer:
+        if writer.samples:
+            warn(
+                f"pack: resuming after the {writer.samples:,} samples in {folder}; if the dataset "
+                "has changed since, delete that folder and pack again"
+            )
         read = _from_map if is_map else _from_iterable
         with Progress("pack", length, "sample", progress) as bar:
             bar.add(writer.samples)

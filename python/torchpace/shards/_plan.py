@@ -60,3 +60,21 @@ def windows(blocks: Any, order: Any, begin: int, end: int, most_bytes: int) -> l
     starts = itertools.accumulate(sizes, initial=0.0)
     groups = itertools.groupby(zip(pieces, starts, strict=False), lambda pair: pair[1] // width)
     return [[piece for piece, _ in group] for _, group in groups]
+
+
+def tapered(windows: list[list[Piece]]) -> list[list[Piece]]:
+    """Reads the last of several windows as a half, a quarter and a quarter of each of its blocks.
+
+    Storage idles while the last window is used up. These are shorter, and mix as many blocks.
+    """
+    if len(windows) < 2:
+        return windows
+    parts = [
+        [
+            Piece(block, first + samples * begin // 4, count)
+            for block, first, samples in windows[-1]
+            if (count := samples * end // 4 - samples * begin // 4)
+        ]
+        for begin, end in itertools.pairwise((0, 2, 3, 4))
+    ]
+    return windows[:-1] + [part for part in parts if part]

@@ -5,9 +5,10 @@ import json
 import os
 import re
 import shutil
-import struct
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from .. import _checks, _plain
 from .._files import replacing
@@ -102,7 +103,7 @@ class Writer:
             self._tar = (self._folder / shard_name(len(self._shards))).open("wb", 1 << 20)
             self._block_start = 0
         self._tar.write(tar)
-        self._records.write(struct.pack("<II", len(tar), checksum))
+        self._records.write(np.array((len(tar), checksum), RECORD).tobytes())
         self.samples += 1
         self._in_shard += 1
         self._in_block += 1
@@ -116,7 +117,7 @@ class Writer:
         if self._in_block:
             start, size = self._block_start, tar.tell() - self._block_start
             row = len(self._shards), self._in_block, start, size, self._unpacked
-            self._blocks.write(struct.pack("<IIQQQ", *row))
+            self._blocks.write(np.array(row, BLOCK).tobytes())
         self._block_start, self._in_block, self._unpacked = tar.tell(), 0, 0
 
     def _end_shard(self, tar: BinaryIO) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from .. import _trace
 from .._files import replacing
 from .._progress import Progress
+from .._text import listed
 from ._source import opened
 
 _REASONS = (
@@ -44,10 +45,6 @@ class FilterResult:
         if self.salvaged:
             parts.append(f"stopped early: {self.salvaged}")
         return "; ".join(parts)
-
-
-def listed(counts: dict[str, int]) -> str:
-    return ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in counts.items() if n)
 
 
 def _is_integer(value: Any) -> bool:
@@ -127,7 +124,7 @@ def filter_streams(
         with (
             replacing(dest) as output,
             tempfile.TemporaryFile(
-                dir=dest.parent if output.seekable() and not dest.is_char_device() else None
+                dir=None if dest.exists() and not dest.is_file() else dest.resolve().parent
             ) as scratch,
             Progress(dest.name, 2 * status.st_size, "B", progress) as bar,
         ):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._ranks import rank_and_size
-from .._text import warn
+from .._warn import warn
 from ._filter import filter_streams
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Opens a trace, given as a path or as a live profile."""
 
 import contextlib
+import functools
 import os
 import reprlib
 import shutil
@@ -20,7 +21,11 @@ def _exported(operation: str, profile: Any) -> Path:
             f"{operation}: the profile has no results yet; call this after its `with` block, or "
             "from on_trace_ready"
         )
-    if not hasattr(results, "_torchpace_export"):
+    path: Any
+    cycle, path = getattr(results, "_torchpace_export", (None, None))
+    if cycle is not results.kineto_results:  # with acc_events=True, one object serves every cycle
+        if path is not None:
+            _remove(path.parent, os.getpid())
         folder = tempfile.mkdtemp(prefix="torchpace-")
         weakref.finalize(results, _remove, folder, os.getpid())
         path = Path(folder, "trace.json")
@@ -34,12 +39,20 @@ def _exported(operation: str, profile: Any) -> Path:
         if not path.exists():
             raise OSError(f"{operation}: the profiler wrote nothing to {folder}; is the disk full?")
         # PyTorch exports only once, and we have used that up. The user's own export still works.
-        results.export_chrome_trace = lambda to, *args, **kwargs: shutil.copyfile(path, to)
-        results._torchpace_export = path
-    return Path(results._torchpace_export)
+        results._torchpace_export = results.kineto_results, path
+        results.export_chrome_trace = functools.partial(_export_again, weakref.ref(results))
+    return Path(path)
 
 
-def _remove(folder: str, pid: int) -> None:
+def _export_again(reference: Any, to: str, *args: Any, **kwargs: Any) -> Any:
+    results = reference()
+    cycle, path = results._torchpace_export
+    if cycle is results.kineto_results:
+        return shutil.copyfile(path, to)
+    return type(results).export_chrome_trace(results, to, *args, **kwargs)
+
+
+def _remove(folder: str | Path, pid: int) -> None:
     if os.getpid() == pid:  # not from a forked worker
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -9,6 +9,7 @@ from typing import Any
 from .. import _checks, _trace
 from .._progress import Progress
 from ._source import opened
+from ._summary_text import render
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,6 @@ class Summary:
         return {"format": "torchpace.trace-summary", "version": 1, **asdict(self)}
 
     def __repr__(self) -> str:
-        from ._summary_text import render
-
         return render(self)
 
 

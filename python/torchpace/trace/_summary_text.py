@@ -1,8 +1,13 @@
 """A trace's summary as text."""
 
-from .._text import milliseconds, number, paragraphs, table
-from ._filter import listed
-from ._summary import Summary, Total
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .._text import listed, milliseconds, number, paragraphs, table
+
+if TYPE_CHECKING:
+    from ._summary import Summary, Total
 
 _MOST_TIMERS = 20
 
