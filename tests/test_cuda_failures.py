@@ -126,6 +126,24 @@ def test_a_read_after_a_fault_gives_the_error_and_does_not_hang(read):
     assert "illegal memory access" in done.stderr
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_fault_under_prefetch_shows_the_users_line_before_any_batch_is_freed(deterministic):
+    done = script(
+        f"""
+        import atexit
+        atexit.register(os._exit, 1)  # torch aborts when it frees the batch that is still held
+        for step, x in enumerate(tp.prefetch([torch.ones(1)] * 20, deterministic={deterministic})):
+            time.sleep(0.01)
+            if step == 9:
+                simcuda.stick(700)
+                time.sleep(0.1)
+                x.item()
+        """,
+        code=1,
+    )
+    assert "Traceback" in done.stderr and "illegal memory access" in done.stderr
+
+
 def test_after_a_sticky_fault_the_users_error_comes_through_and_the_log_is_written(tmp_path):
     done = script(
         """

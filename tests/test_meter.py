@@ -20,6 +20,11 @@ DTYPES = [
 ]
 
 
+def test_a_lazily_negated_tensor_gives_its_value():
+    tp.meter("m").update(torch.tensor(1 + 2j).conj().imag)
+    assert tp.meter("m").val == -2
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_weighted_statistics_agree_with_numpy(seed):
     rng = np.random.default_rng(seed)

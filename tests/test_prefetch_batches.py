@@ -224,6 +224,12 @@ def test_sparse_nested_and_other_special_tensors():
     assert tracked.requires_grad
 
 
+def test_lazy_conjugates_and_negations_arrive_with_their_values():
+    z = torch.tensor([1 + 2j])
+    conjugate, negated = one([z.conj(), z.conj().imag])
+    assert (conjugate.tolist(), negated.tolist()) == ([1 - 2j], [-2])
+
+
 def test_packed_sequence_keeps_batch_sizes_on_the_cpu():
     packed = pack_sequence([torch.ones(2), torch.ones(3)], enforce_sorted=False)
     moved = one(packed)

@@ -51,6 +51,16 @@ inline void tell_notes(metrics::Registry& registry) {
 // A name given to `operation`, which must be a non-empty string.
 std::string_view name_of(PyObject* name, const char* operation);
 
+inline std::optional<double> plain_number(PyObject* value) {
+  if (PyFloat_Check(value)) return PyFloat_AS_DOUBLE(value);
+  if (!PyLong_Check(value)) return std::nullopt;
+  const double number = PyLong_AsDouble(value);
+  if (number == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return number;
+}
+
+// Call it once, before scalar_of.
+void prepare_scalars();
 // A number or one-element tensor. Empty, and noted in the registry, where it cannot be taken.
 std::optional<metrics::Scalar> scalar_of(py::handle value, metrics::Registry& registry,
                                          std::string_view operation, std::string_view name);

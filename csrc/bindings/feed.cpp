@@ -14,6 +14,11 @@ namespace {
 using prefetch::Transfer;
 using namespace std::chrono_literals;
 
+// Note [Spent batches]
+// Freeing a batch is slow, and after a device fault it aborts the process from a destructor of
+// torch's, before the user has seen a traceback. So the shelf keeps the last reference, and frees
+// from whichever thread is about to wait anyway. After a fault it frees nothing.
+
 // Everything but the gauge is guarded by the GIL.
 struct Shelf {
   struct Entry {
@@ -27,7 +32,7 @@ struct Shelf {
   std::shared_ptr<metrics::Registry> registry;
   prefetch::Pipeline* pipeline = nullptr;
   std::deque<Entry> entries;
-  std::vector<py::object> spent;  // items are slow to free, so the fetch thread does it
+  std::deque<py::object> spent;  // see Note [Spent batches]
   prefetch::Gauge gauge;
 
   Entry pop() {
@@ -37,18 +42,47 @@ struct Shelf {
     return entry;
   }
 
+  void put(Entry entry) {
+    if (gauge.is_closed()) {
+      spent.push_back(std::move(entry.item));
+      entry.batch = {};
+      free_spent(0);
+    } else {
+      entries.push_back(std::move(entry));
+      gauge.add();
+    }
+  }
+
+  // All but the latest `kept`, which the user is likely to hold still.
+  void free_spent(size_t kept) {
+    if (spent.size() <= kept) return;
+    const bool leaks = pipeline != nullptr && pipeline->has_faulted();
+    while (spent.size() > kept) {
+      py::object item = std::move(spent.front());
+      spent.pop_front();  // first, because freeing lets other threads in
+      if (leaks) item.release();
+    }
+  }
+
+  void close() {
+    gauge.close();
+    for (Entry& entry : std::exchange(entries, {})) spent.push_back(std::move(entry.item));
+    free_spent(0);
+  }
+
   py::object take() {
+    free_spent(1);
     while (entries.empty() && !gauge.is_closed()) {
       without_gil([&] { gauge.wait_for_batch(50ms); });
       check_signals();
     }
-    return entries.empty() ? py::none() : pop().item;
+    return entries.empty() ? py::none() : spent.emplace_back(pop().item);
   }
 
   bool wait_for_room(size_t depth) {
     bool is_open = !gauge.is_closed();
+    free_spent(entries.size() >= depth ? 1 : 2);
     if (entries.size() >= depth) without_gil([&] { is_open = gauge.wait_for_room(depth); });
-    std::exchange(spent, {});
     return is_open;
   }
 
@@ -122,11 +156,7 @@ void bind_feed(py::module_& module) {
              return new Shelf{registry.core, pipeline};
            }),
            py::keep_alive<1, 3>())
-      .def("put",
-           [](Shelf& self, py::object item) {
-             self.entries.push_back({std::move(item)});
-             self.gauge.add();
-           })
+      .def("put", [](Shelf& self, py::object item) { self.put({std::move(item)}); })
       .def("put_back",
            [](Shelf& self, py::object item) {
              self.entries.push_front({std::move(item)});
@@ -135,18 +165,12 @@ void bind_feed(py::module_& module) {
       .def("put_ready",
            [](Shelf& self, py::object item, py::object batch, std::shared_ptr<Transfer> transfer,
               size_t bytes, uintptr_t stream) {
-             self.entries.push_back(
-                 {std::move(item), std::move(batch), std::move(transfer), bytes, stream});
-             self.gauge.add();
+             self.put({std::move(item), std::move(batch), std::move(transfer), bytes, stream});
            })
       .def("is_empty", [](const Shelf& self) { return self.entries.empty(); })
       .def("take", &Shelf::take)
       .def("wait_for_room", &Shelf::wait_for_room)
-      .def("close", [](Shelf& self) {
-        self.gauge.close();
-        std::exchange(self.entries, {});
-        std::exchange(self.spent, {});
-      });
+      .def("close", &Shelf::close);
 
   static auto slots = std::to_array<PyType_Slot>({
       {Py_tp_init, reinterpret_cast<void*>(feed_init)},

@@ -58,11 +58,6 @@ void bind_history(py::class_<RegistryHandle>& registry) {
   registry.def("recent_steps", &recent_steps)
       .def_property_readonly("current_step",
                              [](RegistryHandle& self) { return self.core->current_step(); })
-      .def("innermost",
-           [](RegistryHandle& self) {
-             const metrics::Timer* timer = self.core->innermost(current_task());
-             return timer != nullptr ? timer->name() : "";
-           })
       .def("trend", [](RegistryHandle& self) {
         std::vector<std::tuple<int64_t, double, double>> points;
         for (const auto& [steps, sum, max] : self.core->clock.trend.points()) {

@@ -2,12 +2,10 @@
 #include <array>
 
 #include "bindings/bindings.h"
-#include "ops/ops.h"
 
 namespace torchpace::bindings {
 namespace {
 
-using metrics::Note;
 using metrics::Scalar;
 
 struct MeterState {
@@ -22,8 +20,6 @@ struct MeterObject {
 };
 
 PyTypeObject* meter_type = nullptr;
-py::handle tensor_type;
-py::handle read_scalar;
 
 MeterState& state_of(py::handle self) { return reinterpret_cast<MeterObject*>(self.ptr())->state; }
 
@@ -32,14 +28,6 @@ py::object new_meter(PyTypeObject* type, MeterState state) {
   if (self == nullptr) throw py::error_already_set();
   new (&state_of(self)) MeterState(std::move(state));
   return py::reinterpret_steal<py::object>(self);
-}
-
-std::optional<double> plain_number(PyObject* value) {
-  if (PyFloat_Check(value)) return PyFloat_AS_DOUBLE(value);
-  if (!PyLong_Check(value)) return std::nullopt;
-  const double number = PyLong_AsDouble(value);
-  if (number == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
-  return number;
 }
 
 void update(MeterState& state, std::span<PyObject* const> arguments, PyObject* keywords) {
@@ -179,28 +167,6 @@ PyObject* meter_in(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 
 }  // namespace
 
-std::optional<Scalar> scalar_of(py::handle value, metrics::Registry& registry,
-                                std::string_view operation, std::string_view name) {
-  using Status = ops::ScalarReading::Status;
-  // Python turns what the op does not take into a float, a plain tensor, None or an error.
-  py::object simple = py::reinterpret_borrow<py::object>(value);
-  for (int attempt = 0; attempt < 3; ++attempt) {
-    if (const auto number = plain_number(simple.ptr())) return Scalar(*number);
-    if (py::type::handle_of(simple).is(tensor_type)) {
-      read_scalar(simple);
-      ops::ScalarReading reading = ops::collect_scalar();
-      if (reading.status == Status::kTaken) return std::move(reading.scalar);
-      if (reading.status == Status::kCaptured) registry.notes.add(Note::kValueCaptured, name);
-      if (reading.status == Status::kFailed) registry.notes.add(Note::kCudaError, reading.error);
-      if (reading.status != Status::kUnsupported) return std::nullopt;
-    }
-    simple = hook("simplify")(simple, operation, name);
-    if (simple.is_none()) break;
-  }
-  registry.notes.add(Note::kValueUnreadable, name);
-  return std::nullopt;
-}
-
 void bind_meter(py::module_& module) {
   static auto methods = std::to_array<PyMethodDef>({
       {"update", as_method(meter_update), METH_FASTCALL | METH_KEYWORDS,
@@ -237,10 +203,6 @@ void bind_meter(py::module_& module) {
     throw py::error_already_set();
   }
   module.attr("Meter") = py::handle(reinterpret_cast<PyObject*>(meter_type));
-  const py::module_ torch = py::module_::import("torch");
-  tensor_type = py::object(torch.attr("Tensor")).release();
-  read_scalar =
-      py::object(torch.attr("ops").attr("torchpace").attr("read_scalar").attr("default")).release();
 }
 
 }  // namespace torchpace::bindings

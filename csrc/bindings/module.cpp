@@ -6,6 +6,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("device_in_use", [] { return device::device_in_use().value_or(-1); });
   module.def("has_context", &device::has_context);
   module.def("is_profiling", &bindings::is_profiling);
+  bindings::prepare_scalars();
   bindings::bind_metrics(module);
   bindings::bind_span(module);
   bindings::bind_meter(module);

@@ -209,6 +209,15 @@ PyObject* timer_in(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyOb
   });
 }
 
+// Whether this task's innermost timer in the default registry has that name of its own.
+PyObject* is_inside(PyObject*, PyObject* name) {
+  return guarded([&] {
+    const metrics::Timer* timer = default_registry().core->innermost(current_task());
+    const std::string_view joined = timer != nullptr ? timer->name() : std::string_view();
+    return py::bool_(joined.substr(joined.rfind('/') + 1) == name_of(name, "is_inside"));
+  });
+}
+
 constexpr const char* kTimerDoc = R"(gpu_timer(name, *, device=None, stream=None, pause=False)
 --
 
@@ -253,6 +262,7 @@ void bind_span(py::module_& module) {
   static auto functions = std::to_array<PyMethodDef>({
       {"gpu_timer", as_method(gpu_timer), METH_FASTCALL | METH_KEYWORDS, kTimerDoc},
       {"timer_in", as_method(timer_in), METH_FASTCALL | METH_KEYWORDS, nullptr},
+      {"is_inside", is_inside, METH_O, nullptr},
       {"fresh_span", span_copy, METH_O, nullptr},
       {},
   });

@@ -36,7 +36,7 @@ std::vector<Tensor> plan_copies(const std::vector<Tensor>& sources, int64_t devi
 
 std::vector<prefetch::Copy> collect_copies() { return std::exchange(mailbox, {}); }
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchpace, library) {
+STABLE_TORCH_LIBRARY(torchpace, library) {
   library.def("plan_copies(Tensor[] sources, int device) -> Tensor[]");
 }
 

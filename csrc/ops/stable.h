@@ -16,17 +16,11 @@ inline void check(AOTITorchError error, const char* what) {
   if (error != AOTI_TORCH_SUCCESS) throw std::runtime_error(std::string(what) + " failed");
 }
 
-// Read as plain numbers, because the C++ wrappers throw on values newer than our target version.
+// Read as a plain number, because the C++ wrapper throws on values newer than our target version.
 inline int32_t dtype_of(const Tensor& tensor) {
   int32_t dtype = 0;
   check(aoti_torch_get_dtype(tensor.get(), &dtype), "reading a tensor's dtype");
   return dtype;
-}
-
-inline bool is_strided(const Tensor& tensor) {
-  int32_t layout = 0;
-  check(aoti_torch_get_layout(tensor.get(), &layout), "reading a tensor's layout");
-  return layout == aoti_torch_layout_strided();
 }
 
 // The same memory under a tensor that Python has never seen. Dropping a tensor that has a Python

@@ -100,6 +100,8 @@ Totals Pipeline::take_totals() {
   return std::exchange(totals_, {});
 }
 
+bool Pipeline::has_faulted() const { return !last_event(stream_); }
+
 void Pipeline::close() noexcept {
   std::thread thread;
   {

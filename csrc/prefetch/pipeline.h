@@ -47,6 +47,9 @@ class Pipeline {
 
   Totals take_totals();
 
+  // Whether the device refuses even an event.
+  bool has_faulted() const;
+
   // Drops what is queued and joins the thread, without waiting for the GPU. Freeing a tensor can
   // take the GIL, so the caller must not hold it.
   void close() noexcept;

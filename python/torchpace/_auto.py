@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.loss import _Loss
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ._auto_steps import Steps, is_inside, is_loss
+from ._auto_steps import Steps
 from ._core import native
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -43,6 +44,8 @@ class Instruments:
         self._thread: int | None = threading.get_ident()
         self._inside = False  # a fetch, a forward pass or a backward pass
         self._optimizing: tuple[object, native.Span] | None = None
+        self._iterator: Callable[[], object] = lambda: None  # the latest, and its loader
+        self._loader: object = None
         self._undo: list[Callable[[], object]] = []
 
     def install(self) -> None:
@@ -78,7 +81,7 @@ class Instruments:
     def _timed(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._inside = True
         try:
-            if is_inside(name):  # the script times it already
+            if native.is_inside(name):  # the script times it already
                 return call(*args, **kwargs)
             with native.gpu_timer(name) as span:
                 try:
@@ -90,15 +93,19 @@ class Instruments:
             self._inside = False
 
     def _fetch(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.steps.before_fetch(_loader_of(args[0]))
+        if self._iterator() is not args[0]:
+            self._iterator, self._loader = weakref.ref(args[0]), _loader_of(args[0])
+        self.steps.before_fetch(self._loader)
         batch = self._timed("data", call, args, kwargs)
         self.steps.after_fetch(batch)
         return batch
 
     def _forward(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.steps.before_forward(args[0])
-        result = self._timed("loss" if is_loss(args[0]) else "forward", call, args, kwargs)
-        self.steps.after_forward(args[0])
+        is_loss = isinstance(args[0], _Loss)
+        self.steps.before_forward(args[0], is_loss)
+        result = self._timed("loss" if is_loss else "forward", call, args, kwargs)
+        if not self.steps.has_trained:
+            self.steps.after_untrained_forward(args[0])
         return result
 
     def _backward(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

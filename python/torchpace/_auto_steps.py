@@ -14,18 +14,12 @@ def _batch_size(batch: Any, depth: int = 0) -> int:
     """The length of the first tensor in it, or 0."""
     if isinstance(batch, torch.Tensor):
         return batch.shape[0] if batch.dim() and not batch.is_nested else 0
-    if depth > 3 or not isinstance(batch, Mapping | list | tuple):
-        return 0
-    parts = batch.values() if isinstance(batch, Mapping) else batch[:8]
-    return next(filter(None, (_batch_size(part, depth + 1) for part in parts)), 0)
-
-
-def is_inside(timer: str) -> bool:
-    return default._core.innermost().rpartition("/")[2] == timer
-
-
-def is_loss(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.modules.loss._Loss)
+    is_sequence = isinstance(batch, (list, tuple))
+    if depth <= 3 and (is_sequence or isinstance(batch, Mapping)):
+        for part in batch[:8] if is_sequence else batch.values():
+            if size := _batch_size(part, depth + 1):
+                return size
+    return 0
 
 
 def _remember(loaders: set[object], loader: object) -> None:
@@ -40,14 +34,16 @@ class Steps:
     A step ends when the optimizer steps; with several, when the first one seen does. Until the
     first backward pass the program may be inference, and each batch, or else each forward pass, is
     a step. Evaluation is a trained model in eval mode, without gradients or on other data.
+
+    This runs with cold caches, where each call costs microseconds, so the usual path makes few.
     """
 
     def __init__(self) -> None:
         self.samples = 0
-        self._has_trained = False
+        self.has_trained = False
         self._has_inferred = False  # since the last fetch
         self._sees_fetches = False
-        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._trained: dict[int, weakref.ref[Any]] = {}  # by id, as a module may be unhashable
         self._leader: int | None = None
         self._followers: set[int] = set()
         self._loader: object = None  # stands for that of the latest batch
@@ -70,7 +66,7 @@ class Steps:
         # Under prefetch we see only each epoch's first batch.
         samples, self.samples = 0 if default._loader.batches else self.samples, 0
         core = default._core
-        self._script_steps |= core.steps > 0 and core.current_step != self._expected_step
+        self._script_steps |= core.current_step != self._expected_step and core.steps > 0
         if not self._script_steps:
             default.step(**{"samples": samples} if samples else {})
             self._expected_step = default._core.current_step
@@ -78,14 +74,14 @@ class Steps:
     def before_fetch(self, loader: object) -> None:
         self._loader = loader
         # Under `watch` or `prefetch` we are inside their span, where nothing should begin or end.
-        self._sees_fetches = not is_inside("data")
-        if not self._has_trained:
+        self._sees_fetches = not native.is_inside("data")
+        if not self.has_trained:
             default._core.begin_loop()
             if self._has_inferred:
                 self._has_inferred = False
                 self._end_step()
         elif loader in self._training_loaders:
-            if torch.is_grad_enabled():
+            if self._pause is not None and torch.is_grad_enabled():
                 self.resume()
         elif self._sees_fetches and (
             loader in self._evaluation_loaders or not torch.is_grad_enabled()
@@ -96,41 +92,44 @@ class Steps:
         if self._pause is None:
             self.samples += _batch_size(batch)
 
-    def before_forward(self, module: torch.nn.Module) -> None:
+    def before_forward(self, module: torch.nn.Module, is_loss: bool) -> None:
         has_grad, is_new_data = torch.is_grad_enabled(), self._loader not in self._training_loaders
-        if self._has_trained and not module.training and (is_new_data or not has_grad):
-            if module in self._trained and self._pause is None:
+        if self.has_trained and not module.training and (is_new_data or not has_grad):
+            if id(module) in self._trained and self._pause is None:
                 if is_new_data:
                     _remember(self._evaluation_loaders, self._loader)
                 self.samples = 0
                 self.pause()
-        elif has_grad and not is_loss(module):
-            self.resume()
-            if type(module).__hash__ is not None:
-                self._trained.add(module)
+        elif has_grad and not is_loss:
+            if self._pause is not None:
+                self.resume()
+            if (key := id(module)) not in self._trained:
+                self._trained[key] = weakref.ref(module, lambda _: self._trained.pop(key, None))
 
-    def after_forward(self, module: torch.nn.Module) -> None:
-        infers = not (self._has_trained or (module.training and torch.is_grad_enabled()))
+    def after_untrained_forward(self, module: torch.nn.Module) -> None:
+        infers = not (module.training and torch.is_grad_enabled())
         if infers and next(module.parameters(), None) is not None:  # not a loss or a transform
             self._has_inferred = self._sees_fetches
             if not self._sees_fetches:
                 self._end_step()
 
     def before_backward(self) -> None:
-        self.resume()
-        _remember(self._training_loaders, self._loader)
-        self._begin_training()
+        if self._pause is not None:
+            self.resume()
+        if self._loader not in self._training_loaders:
+            _remember(self._training_loaders, self._loader)
+            self._begin_training()
 
     def _begin_training(self) -> None:
-        if not self._has_trained:
-            self._has_trained = True
+        if not self.has_trained:
+            self.has_trained = True
             core = default._core
             if core.steps and core.current_step == self._expected_step and not self._script_steps:
                 default.reset()  # what looked like inference was a first evaluation
 
     def after_optimizer(self, optimizer: object) -> None:
-        self._begin_training()
         if self._leader is None or id(optimizer) in self._followers:  # the leader has retired
+            self._begin_training()
             self._leader = id(optimizer)
         if id(optimizer) == self._leader:
             self._followers.clear()

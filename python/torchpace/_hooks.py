@@ -116,6 +116,8 @@ def _simplify_tensor(tensor: torch.Tensor) -> float | torch.Tensor | None:
         return float(tensor) if wrapper else tensor.as_subclass(torch.Tensor)
     if tensor.layout != torch.strided:
         return tensor.to_dense()
+    if tensor.is_neg():
+        return tensor.resolve_neg()
     if tensor.is_cuda and has_cuda_build and tensor.dtype != torch.float32:
         return tensor.float()
     return float(tensor.item())  # waits: other devices offer us no events

@@ -15,8 +15,8 @@ tp.add_sink(tp.JsonSink(folder / "all.jsonl"), every=3, all_ranks=True)
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 
-collectives = dist.group.WORLD._get_sequence_number_for_group
-before = collectives()
+# No reference to the group is kept: its threads must end with it, or they can abort the exit.
+before = dist.group.WORLD._get_sequence_number_for_group()
 for _ in range(4):
     for name in ["a", "b"][:: -1 if rank % 2 else 1]:
         with tp.gpu_timer(name):
@@ -26,7 +26,7 @@ for _ in range(4):
         tp.meter(f"only{rank}").update(rank)
     tp.step(samples=10)
 own = tp.report()
-unasked = collectives() - before
+unasked = dist.group.WORLD._get_sequence_number_for_group() - before
 
 merged = tp.report(all_ranks=True)
 outcome = {"own": own.to_dict(), "own_text": str(own), "unasked": unasked}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
@@ -34,7 +35,7 @@ class Batch:
         self.matched: set[str | int] = set()
         self._keep = keep
         self._value = value
-        self._positions: dict[tuple[int, int], int] = {}
+        self._positions: tuple[dict[int, int], ...] = ({}, {}, {})
         self._build = self._plan(value, (), False)
 
     def copied_objects(self) -> list[Any]:
@@ -46,10 +47,23 @@ class Batch:
 
     def _leaf(self, group: int, value: Any) -> Build:
         found: list[Any] = (self.tensors, self.kept, self.objects)[group]
-        position = self._positions.setdefault((group, id(value)), len(found))
+        position = self._positions[group].setdefault(id(value), len(found))
         if position == len(found):
             found.append(value)
         return lambda groups: groups[group][position]
+
+    def _row(self, keys: Sequence[Any], items: Sequence[Any]) -> Build | None:
+        """The commonest container, at once: nothing but tensors, each of them new."""
+        if set(map(type, items)) != {torch.Tensor}:
+            return None
+        start, known = len(self.tensors), self._positions[_TENSORS]
+        positions = dict(zip(map(id, items), itertools.count(start)))
+        if len(positions) < len(items) or not known.keys().isdisjoint(positions):
+            return None
+        known |= positions
+        self.tensors += items
+        end = len(self.tensors)
+        return lambda groups: dict(zip(keys, groups[_TENSORS][start:end], strict=True))
 
     def _is_kept(self, path: tuple[Any, ...]) -> bool:
         names = {".".join(map(str, path))}
@@ -73,6 +87,11 @@ class Batch:
         if _moves_itself(value):
             return None if kept else self._leaf(_OBJECTS, value)
         children, replace = _open(value)
+        if type(value) in (dict, list, tuple) and not (kept or self._keep):
+            is_dict = type(value) is dict
+            keys = list(value) if is_dict else range(len(value))
+            if row := self._row(keys, list(value.values()) if is_dict else value):
+                return lambda groups: replace(value, row(groups))
         builds = {}
         for key, child in children:
             here = (*path, key)

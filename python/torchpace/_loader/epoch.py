@@ -112,13 +112,11 @@ class _Reader:
 
     def _put(self, item: _Item) -> bool:
         staged = item.staged
-        if self.is_closed:
-            return False
         if staged and not item.state and not self._options.transform and self.mover.is_early:
             self.shelf.put_ready(item, staged.batch, staged.transfer, staged.bytes, staged.stream)
         else:
             self.shelf.put(item)
-        return staged is not None
+        return staged is not None and not self.is_closed
 
     def close(self) -> None:
         if self.is_closed or os.getpid() != self._pid:
@@ -189,10 +187,10 @@ class Epoch(native.Feed):
 
     def _take(self) -> _Item:
         reader = self._reader
-        if self._is_reading_ahead or reader.is_closed or not reader.shelf.is_empty():
-            return reader.shelf.take() or _Item(error=StopIteration())
-        with reader.mover.on_this_thread():
-            return reader.fetch()
+        if reader.shelf.is_empty() and not (self._is_reading_ahead or reader.is_closed):
+            with reader.mover.on_this_thread():
+                reader.shelf.put(reader.fetch())
+        return reader.shelf.take() or _Item(error=StopIteration())
 
     def _error_of(self, item: _Item) -> BaseException:
         error, item.error = item.error, None

@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import inspect
+import operator
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from .batch import Batch
 from .options import Options
 
 _MAX_UNREACHED_BYTES = 1 << 30  # see Note [Run-ahead] in csrc/prefetch/pipeline.h
+_SIZE = operator.attrgetter("nbytes")
+_plan_copies = torch.ops.torchpace.plan_copies.default
 
 
 @dataclass(slots=True)
@@ -173,36 +176,42 @@ class CudaMover(Mover):
 
     def stage(self, batch: Any) -> Staged:
         parts = self._split(batch)
-        moved = list(parts.tensors)
-        made: list[torch.Tensor] = []
-        plain = []
-        for position, tensor in enumerate(parts.tensors):
-            if tensors.is_plain(tensor):
-                plain.append(position)
-            else:
-                moved[position] = self._move_with_torch(tensor)
-                made.append(moved[position])
+        made: list[torch.Tensor] = []  # by torch, not by the pipeline
         objects = parts.copied_objects()
         if objects:
             with _Collector(made):
                 objects = [_call_to(o, self._device, not self._reuses_buffers) for o in objects]
         kept = [self._own(tensor) for tensor in parts.kept]
-        on_device = [part for t in made + kept for part in tensors.storages(t, self._device)]
-
-        sources = [tensors.dense(moved[position]) for position in plain]
-        targets, transfer = self._submit(sources)
-        for position, target in zip(plain, targets, strict=True):
-            moved[position] = tensors.expanded_like(target, moved[position])
-        on_device += targets
+        moved, targets, transfer = self._move(parts.tensors, made)
+        others = [part for t in made + kept for part in tensors.storages(t, self._device)]
         # The consumer's stream rarely changes, so this is off its thread nearly always.
-        consumer = self._consumer
+        consumer, on_device = self._consumer, targets + others
         for tensor in on_device:
             tensor.record_stream(consumer)
-        size = sum(tensor.nbytes for tensor in on_device)
+        size = sum(map(_SIZE, on_device))
         self._largest = max(self._largest, size)
         self._count()
         batch = parts.rebuild(moved, kept, objects)
         return Staged(batch, transfer, on_device, size, consumer.cuda_stream)
+
+    def _move(
+        self, originals: list[torch.Tensor], made: list[torch.Tensor]
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor], native.Transfer]:
+        """The tensors on the device, those that the pipeline will fill, and its transfer."""
+        if tensors.are_single_runs(originals):
+            targets, transfer = self._submit(originals)
+            return targets, targets, transfer
+        moved, plain = list(originals), []
+        for position, tensor in enumerate(originals):
+            if tensors.is_plain(tensor):
+                plain.append(position)
+            else:
+                moved[position] = self._move_with_torch(tensor)
+                made.append(moved[position])
+        targets, transfer = self._submit([tensors.dense(moved[position]) for position in plain])
+        for position, target in zip(plain, targets, strict=True):
+            moved[position] = tensors.expanded_like(target, moved[position])
+        return moved, targets, transfer
 
     def _move_with_torch(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device != self._device:
@@ -215,7 +224,7 @@ class CudaMover(Mover):
     def _submit(self, sources: list[torch.Tensor]) -> tuple[list[torch.Tensor], native.Transfer]:
         targets: list[torch.Tensor] = []
         for _ in range(2 if sources else 0):
-            targets = torch.ops.torchpace.plan_copies.default(sources, self._device.index)
+            targets = _plan_copies(sources, self._device.index)
             if len(targets) == len(sources):
                 break
             # The stable ABI drops an error's type and text. This raises the real one.

@@ -1,6 +1,7 @@
 """What prefetching needs to know about a tensor's layout."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ _COMPONENTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
+_traits = operator.attrgetter(
+    "__class__", "is_cpu", "layout", "is_nested", "is_quantized", "requires_grad"
+)
+_PLAIN = (torch.Tensor, True, torch.strided, False, False, False)
 
 
 def _is_simple(tensor: torch.Tensor) -> bool:
@@ -19,13 +24,16 @@ def _is_simple(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether copying its bytes from the host is all that `.to(device)` would do."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and _is_simple(tensor)
-        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-    )
+    """Whether copying its bytes from the host is all that `.to(device)` would do.
+
+    A lazy conjugate or negation counts, because the dispatcher resolves it on the way into an op.
+    """
+    return _traits(tensor) == _PLAIN
+
+
+def are_single_runs(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether all are plain and contiguous."""
+    return set(map(_traits, tensors)) <= {_PLAIN} and all(map(torch.Tensor.is_contiguous, tensors))
 
 
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:

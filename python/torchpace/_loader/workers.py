@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader
@@ -32,6 +33,20 @@ _LARGEST_COPY = 1 << 20  # larger tensors stay in the ring until they are freed
 _ALIGNMENT = 64
 _CURSOR = struct.Struct("Q")  # how many bytes have been given back; it lies before each ring
 _STRIDE = _LONGEST_RING + _SHORTEST_RING
+_IN_NUMPY = {
+    getattr(torch, name): name
+    for name in (
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "float32",
+        "float64",
+    )
+}
 
 _channels: "weakref.WeakValueDictionary[bytes, _Channel]" = weakref.WeakValueDictionary()
 
@@ -76,7 +91,12 @@ class _Channel:
             self._init(worker)
 
     def _send(self, tensor: torch.Tensor, base: int) -> Any:
-        if not (tensors.is_plain(tensor) and tensor.is_contiguous() and tensor.numel()):
+        if (
+            not tensors.are_single_runs([tensor])
+            or not tensor.numel()
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
             return None
         size, (freed,) = tensor.nbytes, _CURSOR.unpack_from(self.memory, base)
         room = size + -size % _ALIGNMENT
@@ -92,9 +112,6 @@ class _Channel:
         ctypes.memmove(ctypes.addressof(target), tensor.data_ptr(), size)
         self._written += skipped + room
         return _receive, (self._key, base, offset, size, self._written, tensor.dtype, *tensor.shape)
-
-    def view(self, offset: int, size: int) -> Any:
-        return memoryview(self.memory)[offset : offset + size]
 
 
 class _Loans:
@@ -122,11 +139,15 @@ def _receive(
     channel = _channels[key]
     if base not in channel.loans:
         channel.loans[base] = _Loans(channel.memory, base)
+    kind = _IN_NUMPY.get(dtype)
+    array = np.ndarray(size if kind is None else shape, kind or "u1", channel.memory, offset)
     is_lent = size > _LARGEST_COPY
-    data = channel.view(offset, size) if is_lent else bytearray(channel.view(offset, size))
-    channel.loans[base].add(end, data if is_lent else None)
-    flat = torch.frombuffer(data, dtype=dtype)  # which holds `data` for as long as it lives
-    return flat if len(shape) == 1 else flat.resize_(shape)
+    array = array if is_lent else array.copy()
+    channel.loans[base].add(end, array if is_lent else None)
+    # Either tensor holds the array for as long as it lives. The first way keeps the GIL.
+    if kind is not None:
+        return torch.from_numpy(array)
+    return torch.frombuffer(array, dtype=dtype).resize_(shape)
 
 
 @contextlib.contextmanager
