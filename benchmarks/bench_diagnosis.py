@@ -1,9 +1,10 @@
 """The diagnosis.
 
 Each loop has a known bottleneck. It runs for 60 steps (36 where a step is 100 ms or more) and is
-diagnosed; then the advised fix is applied, and the loop is measured again over the same steps. The
-first six are the signatures in [the diagnosis page](diagnosis.md); the others vary the step (2 to
-200 ms), the jitter (up to 30%), the mix and where the timers are, and start with slow steps.
+diagnosed; then the advised fix is applied, and the loop is measured again over the same steps with
+sampling off, whose cost a long run pays only at its start. The first six are the signatures in
+[the diagnosis page](diagnosis.md); the others vary the step (2 to 200 ms), the jitter (up to 30%),
+the mix and where the timers are, and start with slow steps.
 `python benchmarks/bench_diagnosis.py --record` also rewrites the timelines that the tests read.
 """
 
@@ -95,8 +96,8 @@ LOOPS = SIGNATURES + [loop.scaled(**variant) for loop in OTHERS for variant in V
 LOOPS += [SIGNATURES[0].scaled(0.2), SIGNATURES[1].scaled(13), SIGNATURES[3].scaled(14)]
 
 
-def run(loop: Loop) -> tp.Registry:
-    registry, rng = tp.Registry(), random.Random(0)
+def run(loop: Loop, sample: bool = True) -> tp.Registry:
+    registry, rng = tp.Registry(sample=sample), random.Random(0)
     total = loop.load + loop.gpu + loop.logging
     loss, small = torch.ones(()).cuda(), torch.ones(4)
     batch = torch.empty(int(loop.copy / 1e3 * LINK), dtype=torch.uint8)
@@ -161,7 +162,7 @@ def main() -> None:
         outcomes.append(found.bottleneck if found.bottleneck != loop.truth else "right")
         line = f"{outcomes[-1]:12} {loop}"
         if outcomes[-1] == "right":
-            after = steady_ms(run(loop.fixed()).report())
+            after = steady_ms(run(loop.fixed(), sample=False).report())
             errors.append(abs(found.predicted_step_ms / after - 1))
             line = f"{errors[-1]:5.1%} {found.predicted_step_ms:.2f} {after:.2f} {line}"
         print(line, file=sys.stderr)

@@ -120,6 +120,19 @@ def test_a_step_with_more_launches_than_the_queue_holds_is_diagnosed():
 
 
 @pytest.mark.simulator
+def test_holds_do_not_grow_for_what_follows_a_sync():
+    value = torch.ones(1).cuda()
+    with simcuda.counting("busy_ns") as grown:
+        for _ in range(60):
+            launches(20, 0.1, 0.05)
+            value.item()
+            with tp.gpu_timer("data"):
+                host_work(2)
+            tp.step()
+    assert 0 < grown["busy_ns"] / 1e6 - 60 < 60  # eight that grew would add up to 140 ms
+
+
+@pytest.mark.simulator
 def test_a_gpu_that_was_never_made_current_is_diagnosed():
     done = script("""
         from helpers import host_work

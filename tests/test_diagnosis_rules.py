@@ -69,6 +69,19 @@ def test_the_six_signatures(row, idle, under, predicted):
     assert bool(found.syncs) == (row >= 3)
 
 
+@pytest.mark.parametrize(
+    ("cores", "fix"),
+    [
+        (16, "Raise num_workers from 2 to 10."),
+        (4, "about 11 cores and this process has 4: raise num_workers to 4,"),
+    ],
+)
+def test_advice_says_how_many_workers_it_takes(monkeypatch, cores, fix):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
+    recording = dataclasses.replace(made(("data", 19), ("train", 5)), workers=2, loader_cpu=1.0)
+    assert fix in diagnose(recording)[0].advice
+
+
 def test_advice_tells_storage_from_cpu():
     advice = [diagnose(r)[0].advice for truth, r in RECORDED if truth == "input"]
     assert "short of CPU" in advice[0] and "shards.pack()" in advice[1]

@@ -1,5 +1,6 @@
 """The next step for each verdict, in words."""
 
+import math
 import os
 
 from .._report import UNTIMED, Sync
@@ -28,7 +29,8 @@ def _where(timer: str) -> str:
     return "outside any timer" if timer == UNTIMED else f'under "{timer}"'
 
 
-def for_input(recording: Recording, cpu: float | None) -> str:
+def for_input(recording: Recording, cpu: float | None, shortfall: float) -> str:
+    """`shortfall` is how many times too slow the loader is."""
     workers = recording.workers
     who = f"The loader's {workers} workers are" if workers > 1 else "The loader is"
     if cpu is None:
@@ -38,11 +40,17 @@ def for_input(recording: Recording, cpu: float | None) -> str:
             f"{who} off the CPU {1 - cpu:.0%} of the time, so it waits on storage. Pack the "
             "raw samples with torchpace.shards.pack() and shuffle=True, or add workers."
         )
-    if workers and workers + 1 >= len(os.sched_getaffinity(0)):
-        fix = "No core is spare, so make decoding and transforms cheaper, or get more cores."
+    cores = len(os.sched_getaffinity(0))
+    # Workers beyond the cores only take turns.
+    needed = math.ceil(max(min(workers, cores), 1) * shortfall)
+    if needed < cores:
+        fix = f"Raise num_workers from {workers} to {max(needed, workers + 1)}."
     else:
-        now = f" from {workers}" * (workers > 0)
-        fix = f"Raise num_workers{now} until batches are ready in time."
+        first = f"raise num_workers to {cores}, and " * (workers < cores)
+        fix = (
+            f"Keeping up takes about {needed + 1} cores and this process has {cores}: {first}make "
+            "decoding and transforms cheaper, or get more cores."
+        )
     return f"{who} short of CPU: busy {min(cpu, 1):.0%} of the time. {fix}"
 
 

@@ -90,6 +90,12 @@ def _loader_cpu(recording: Recording, stages: Sequence[Stage]) -> float | None:
     return 1 - sum(stage.off_cpu for stage in stages) / working
 
 
+def _shortfall(recording: Recording, step_ms: float, waited_ms: float, predicted: float) -> float:
+    """A loader that runs beside training takes the whole step for a batch; any other, its wait."""
+    runs_beside = recording.loader_cpu is not None
+    return (step_ms if runs_beside else waited_ms) / max(predicted, 0.01 * step_ms)
+
+
 def _without_a_gpu(
     recording: Recording, stages: dict[str, Stage], inputs: set[str], step_ms: float
 ) -> Diagnosis:
@@ -99,7 +105,9 @@ def _without_a_gpu(
     if waited < _INPUT_SHARE_ON_A_CPU * step_ms:
         return Diagnosis("compute", advice.compute_on_a_cpu(waited / step_ms), step_ms)
     cpu = _loader_cpu(recording, [stages[name] for name in inputs])
-    return Diagnosis("input", advice.for_input(recording, cpu), step_ms - waited)
+    predicted = step_ms - waited
+    shortfall = _shortfall(recording, step_ms, waited, predicted)
+    return Diagnosis("input", advice.for_input(recording, cpu, shortfall), predicted)
 
 
 def _verdict(
@@ -139,7 +147,8 @@ def _verdict(
     predicted = max(gpu_ms, step_ms - saved)
     if cause == "input":
         cpu = _loader_cpu(recording, [stages[name] for name in timers])
-        return cause, advice.for_input(recording, cpu), predicted
+        shortfall = _shortfall(recording, step_ms, sum(budget.host[n] for n in timers), predicted)
+        return cause, advice.for_input(recording, cpu, shortfall), predicted
     return cause, (advice.for_host if cause == "host" else advice.for_launch)(timer), predicted
 
 

@@ -49,7 +49,12 @@ def _fell_short(sample: Sample) -> bool:
     """Whether the host was slower than planned for, so that the GPU caught up with it."""
     if pace_before_a_full_queue(sample) is not None:  # a longer hold would cover no more
         return False
-    parts = [part for part in segments(sample.step, sample) if part.kind == "host"]
+    parts, is_held = [], False
+    for part in segments(sample.step, sample):
+        if part.kind in ("hold", "wait", "blocking copy"):  # a sync ends what a hold covers
+            is_held = part.kind == "hold"
+        elif is_held:
+            parts.append(part)
     return sum(part.exposed for part in parts) > 0.2 * sum(part.host for part in parts)
 
 
@@ -75,6 +80,7 @@ class Sampler:
         self._load = LoaderLoad()
         self._holds: dict[int, float] = {}
         self._last_holds: dict[int, float] = {}
+        self._steps_vary = False
 
     def tick(self) -> None:
         """Call it after a step, when the countdown gets to zero."""
@@ -139,13 +145,15 @@ class Sampler:
             if plans and is_due and sample.step.on_gpu and not sample.holds:
                 calm = [step for step in steps.values() if step.number not in self._disturbed]
                 self._holds = _plan_holds(sample, calm[-5:])
+                times = [step.ms for step in calm[-5:]] or [0]
+                self._steps_vary = max(times) > 1.15 * min(times) + 0.1
             elif plans and sample.holds and len(self._held) != self._held.maxlen:
                 if _fell_short(sample):
                     longer = {
                         n: min(1.5 * ms, _LONGEST_HOLD_MS) for n, ms in self._last_holds.items()
                     }
                     self._holds = longer
-                elif _disagree(self._held):
+                elif self._steps_vary or _disagree(self._held):  # two may agree by chance
                     self._holds = self._last_holds
         # A step that the GPU never finishes must not keep us looking.
         if self._unread and behind > _MOST_STEPS:
