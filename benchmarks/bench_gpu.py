@@ -91,6 +91,7 @@ def span_cost() -> None:
         "cudaEventElapsedTime",
     ]
     names += ["cudaStreamIsCapturing", "cudaGetDevice", "cudaThreadExchangeStreamCaptureMode"]
+    tp.step()  # inside steps, spans are also placed on the timeline
     with simcuda.counting(*names) as calls:
         our_spans()
     record, create, query, elapsed, *others = (calls[name] / CALLS for name in names)
@@ -213,7 +214,6 @@ def run_overhead() -> None:
             hold_the_gil(8.5)
 
     def instrumented() -> float:
-        instruments = Instruments()
         instruments.install()
         try:
             return seconds(epoch, 50)()
@@ -221,6 +221,7 @@ def run_overhead() -> None:
             instruments.remove()
 
     tp.reset()
+    instruments = Instruments()  # one run throughout: a new one would start sampling afresh
     times = interleaved({"ours": instrumented, "unmodified": seconds(epoch, 50)}, 21)
     ours = times.pop("ours")
     slower = ours / times["unmodified"] - 1

@@ -63,7 +63,7 @@ def on_slow_storage(folder: Path) -> None:
     files = DataLoader(Files(folder / "files"), 64, shuffle=True, num_workers=2)
     ours = DataLoader(shards.ShardDataset(folder / "random"), 64, num_workers=2)
     rates = interleaved(
-        {"ours": lambda: samples_a_second(ours), "files": lambda: samples_a_second(files)}, 1
+        {"ours": lambda: samples_a_second(ours), "files": lambda: samples_a_second(files)}, 3
     )
     gain, share = rates["ours"] / rates["files"], rates["ours"] * SIZE / 110e6
     row = rate(rates["ours"]), f"a file a sample {rate(rates['files'])}"

@@ -4,7 +4,7 @@ The trace is HolisticTraceAnalysis' `df_index_resolver` (V100; 54 MB uncompresse
 read from the page cache, where the folder in `TORCHPACE_TRACES` holds it; otherwise a generated one
 of that size stands in. Our filter's time includes writing its output; the peers' ends with a string
 in memory. The large traces are generated, a third of their events flows, and run through the
-command once each.
+command three times each.
 """
 
 import gzip
@@ -104,11 +104,18 @@ def run(*arguments: object) -> tuple[float, float]:
 
 
 def at_scale(folder: Path) -> None:
-    runs = {}
+    def median_run(*arguments: object) -> tuple[float, float]:
+        found = []
+        for _ in range(3):
+            os.sync()  # or this run pays for writing out what came before it
+            found.append(run(*arguments))
+            output.unlink(missing_ok=True)
+        return sorted(found)[1]
+
+    runs, output = {}, folder / "large.out.json"
     for gigabytes in (1, 5):
         path = generate(folder / "large.json", gigabytes * 1e9)
-        runs[gigabytes] = run("filter", path, folder / "large.out.json"), run("summary", path)
-        (folder / "large.out.json").unlink()
+        runs[gigabytes] = median_run("filter", path, output), median_run("summary", path)
     for position, work in enumerate(("Filtering", "Summarizing")):
         (small_s, _), (large_s, peak) = runs[1][position], runs[5][position]
         result = f"{large_s / small_s:.1f} times as long as 1 GB; a peak of {peak:.0f} MB"

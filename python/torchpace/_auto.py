@@ -41,7 +41,7 @@ class Instruments:
 
     def __init__(self) -> None:
         self.steps = Steps()
-        self._thread: int | None = threading.get_ident()
+        self._thread: int | None = None
         self._inside = False  # a fetch, a forward pass or a backward pass
         self._optimizing: tuple[object, native.Span] | None = None
         self._iterator: Callable[[], object] = lambda: None  # the latest, and its loader
@@ -49,7 +49,7 @@ class Instruments:
         self._undo: list[Callable[[], object]] = []
 
     def install(self) -> None:
-        Instruments.installed = self
+        Instruments.installed, self._thread = self, threading.get_ident()
         self._patch(_BaseDataLoaderIter, "__next__", self._fetch)
         self._patch(torch.nn.Module, "__call__", self._forward)
         self._patch(torch.autograd, "backward", self._backward)
