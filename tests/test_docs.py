@@ -1,5 +1,6 @@
 """The manual's snippets run, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import sys
@@ -10,9 +11,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from helpers import TESTS
-from torchpace._cli import _parser
+from helpers import TESTS, python
 from torchpace._dispatch import _with_sinks
+from traces import gpu, host, launched
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
 
@@ -54,12 +55,26 @@ def test_python_blocks_run(source, tmp_path, monkeypatch):
         assert services["mlflow"].log_metrics.call_args.args == ({"loss": 0.5},)
 
 
-@pytest.mark.parametrize("source", [b for b in blocks("sh") if "torchpace " in b.values[0]])
-def test_commands_parse(source):
-    for line in source.splitlines():
-        words = shlex.split(line, comments=True)
-        if "torchpace" in words:
-            assert callable(_parser().parse_args(words[words.index("torchpace") + 1 :]).command)
+def commands():
+    """From `torchpace` on. The launchers before it have tests of their own, or need a GPU."""
+    lines = [line for block in blocks("sh") for line in block.values[0].splitlines()]
+    split = [shlex.split(line, comments=True) for line in lines]
+    return [words[words.index("torchpace") :] for words in split if "torchpace" in words]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", commands(), ids=" ".join)
+def test_commands_run(words, tmp_path):
+    events = [host(f"ProfilerStep#{step}", 100 * step, 100, "user_annotation") for step in (3, 4)]
+    events += [*launched(gpu("a", 320, 9, 7, 1), 310), *launched(gpu("b", 420, 9, 20, 2), 410)]
+    report = (TESTS / "data" / "v1" / "report.json").read_text()
+    files = dict.fromkeys(["trace.json.gz", "huge.json", "ranks/0.json"], json.dumps(events))
+    files |= dict.fromkeys(["train.py", "package/train.py"], "import torch")
+    for name, text in (files | dict.fromkeys(["baseline.json", "new.json"], report)).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    done = python("-m", *words, cwd=tmp_path)
+    assert "Bottleneck: " in done.stderr if words[1] == "run" else done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
