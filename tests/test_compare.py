@@ -90,6 +90,14 @@ def test_the_command_fails_a_regression_but_not_noise(tmp_path):
     assert [entry["within_noise"] for entry in same["entries"]] == [True, True]
 
 
+def test_a_large_gain_is_no_noise_however_much_the_faster_run_varies():
+    slow, fast = (tp.Report.load(TESTS / "data/v1/report.json") for _ in range(2))
+    points = [dataclasses.replace(slow.trend[0], mean_ms=ms) for ms in (1, 1, 0.5, 5) * 2]
+    fast = dataclasses.replace(fast, rates={k: 4 * v for k, v in fast.rates.items()}, trend=points)
+    assert not tp.compare(slow, fast).entries[1].within_noise
+    assert not tp.compare(fast, slow).entries[1].within_noise
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_saved_report_loads_whole(tmp_path, encoding):
     report = report_of(1, name="é")

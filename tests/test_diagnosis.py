@@ -206,6 +206,25 @@ def test_a_loader_that_waits_on_storage_is_told_from_one_short_of_cpu(wrap, work
     assert {"storage": "waits on storage", "CPU": "short of CPU"}[work] in found.advice
 
 
+def test_input_that_the_verdict_leaves_out_is_noted():
+    for _ in tp.watch(time.sleep(0.5 * (step == 0)) for step in range(30)):
+        time.sleep(0.01)
+        tp.step()
+    report = tp.report()
+    assert report.diagnosis.bottleneck == "compute" and "persistent_workers" in report.notes[-1]
+
+
+@pytest.mark.simulator
+def test_held_steps_are_noted_and_a_prefetched_loader_limits_the_prediction():
+    for _ in tp.prefetch(time.sleep(0.008) for _ in range(45)):
+        for _ in range(100):
+            time.sleep(0.0001)
+            gpu_work(0.01)
+        tp.step()
+    report = tp.report()
+    assert report.diagnosis.predicted_step_ms >= 8 and "sample=False" in " ".join(report.notes)
+
+
 def test_too_few_steps_are_undetermined():
     tp.step()
     assert tp.report().diagnosis.bottleneck == "undetermined"

@@ -82,6 +82,17 @@ def test_advice_says_how_many_workers_it_takes(monkeypatch, cores, fix):
     assert fix in diagnose(recording)[0].advice
 
 
+@pytest.mark.parametrize(
+    ("fetch_ms", "verdict", "predicted"), [(6, "launch", 6), (10.3, "input", 10.4)]
+)
+def test_no_gain_is_promised_that_a_prefetched_loader_cannot_feed(fetch_ms, verdict, predicted):
+    found = diagnose(dataclasses.replace(RECORDED[2][1], prefetch_fetch_ms=fetch_ms))[0]
+    assert (found.bottleneck, found.predicted_step_ms) == (
+        verdict,
+        pytest.approx(predicted, rel=0.1),
+    )
+
+
 def test_advice_tells_storage_from_cpu():
     advice = [diagnose(r)[0].advice for truth, r in RECORDED if truth == "input"]
     assert "short of CPU" in advice[0] and "shards.pack()" in advice[1]
@@ -97,6 +108,7 @@ def test_advice_tells_storage_from_cpu():
         ([("data", lambda step: 500 if step == 15 else 1), ("train", 19)], "compute", 20),
         ([("data", lambda step: 90 if step % 6 == 5 else 0), ("train", 10)], "input", 10),
         ([("", 20), ("train", 5)], "undetermined", None),
+        ([("", 1), ("forward", 19)], "compute", 20),
     ],
 )
 def test_without_a_gpu_and_with_slow_steps(stages, verdict, predicted):

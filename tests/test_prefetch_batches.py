@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import random
+import time
 import types
 
 import pytest
@@ -185,6 +186,29 @@ def test_a_slow_consumer_reads_each_batch_before_its_memory_is_reused(make, swit
     torch.cuda.synchronize()
     assert seen.unique(dim=1).flatten().tolist() == list(range(30))
     assert all(batch.x.is_cpu for batch in batches)
+
+
+@pytest.mark.parametrize(
+    "odd", [torch.ones(0), torch.tensor([1j]).conj(), torch.ones((), dtype=torch.bfloat16)]
+)
+def test_a_slow_loader_may_reuse_a_large_dict_and_its_tensors(odd):
+    batch = {f"field{i}": torch.zeros(2, 3) for i in range(50)} | {"odd": odd}
+    batch["again"] = batch["field0"]
+
+    def loader():
+        for step in range(8):
+            batch["step"] = step
+            for i in range(50):
+                batch[f"field{i}"].fill_(step + i)
+            time.sleep(0.02)
+            yield batch
+
+    for step, moved in enumerate(list(tp.prefetch(loader()))):
+        assert moved["step"] == step and moved["again"] is moved["field0"]
+        assert moved["odd"].is_cuda and moved["odd"].cpu().equal(odd)
+        assert [moved[f"field{i}"].tolist() for i in range(50)] == [
+            [[step + i] * 3] * 2 for i in range(50)
+        ]
 
 
 def test_layouts_are_kept_and_expanded_tensors_stay_small():

@@ -113,6 +113,18 @@ def test_a_script_may_import_torchpace_before_torch(tmp_path, name):
     assert counts(tp.Report.load(tmp_path / "run.json")) == {"forward": 1}, done.stderr
 
 
+def test_flags_leave_out_the_first_steps_and_sampling(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import sys, torch
+model = torch.nn.Linear(2, 2).eval()
+for _ in range(30):
+    model(torch.ones(2))
+    assert sys.getprofile() is None
+""")
+    python(*RUN, "--save=run.json", "--warmup=5", "--no-sample", "script.py", cwd=tmp_path)
+    assert counts(tp.Report.load(tmp_path / "run.json")) == {"forward": 25}
+
+
 def test_mistakes_are_found_before_the_script_runs():
     assert "write -m train" in python(*RUN, "train", code=2).stderr
     assert "must end in .json" in python(*RUN, "--save=a.txt", SCRIPT, code=2).stderr
@@ -256,4 +268,5 @@ def test_the_transformers_callback(device, tmp_path):
         40,
         20,
     )
-    assert found["eval/forward"] == 10 * found["eval"] >= 20
+    assert found["eval/forward"] == found["eval/data"] == 10 * found["eval"] >= 20
+    assert found["data"] == 40

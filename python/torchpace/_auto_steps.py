@@ -84,9 +84,15 @@ class Steps:
             if self._pause is not None and torch.is_grad_enabled():
                 self.resume()
         elif self._sees_fetches and (
-            loader in self._evaluation_loaders or not torch.is_grad_enabled()
+            loader in self._evaluation_loaders
+            or not torch.is_grad_enabled()
+            or self._is_in_eval_mode()
         ):
             self.pause()
+
+    def _is_in_eval_mode(self) -> bool:
+        modules = [module for ref in list(self._trained.values()) if (module := ref()) is not None]
+        return bool(modules) and not any(module.training for module in modules)
 
     def after_fetch(self, batch: Any) -> None:
         if self._pause is None:

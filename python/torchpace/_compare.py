@@ -47,7 +47,8 @@ class Measured:
         if len(values) == 1:
             values = self._parts_of_the_run()
         self.spread = statistics.stdev(values) if len(values) > 1 else 0.0
-        self.error = self.spread / math.sqrt(len(values) or 1)
+        relative = statistics.stdev(map(math.log, values)) if len(values) > 1 else 0.0
+        self.error = relative / math.sqrt(len(values) or 1)
         self.path, self.beside = _stage_times(self.report)
 
     def _parts_of_the_run(self) -> list[float]:
@@ -74,8 +75,9 @@ class Measured:
 
     def entry(self, label: str, setting: dict[str, Any], reference: "Measured") -> Entry:
         change = self.throughput / reference.throughput - 1
-        noise = _STANDARD_ERRORS * math.hypot(self.error, reference.error) / reference.throughput
-        within_noise = abs(change) <= max(noise, _NOISE_FLOOR)
+        # As ratios, so that neither the order nor a fast run's large spread decides.
+        noise = _STANDARD_ERRORS * math.hypot(self.error, reference.error)
+        within_noise = abs(math.log1p(change)) <= max(noise, _NOISE_FLOOR)
         slower, faster = (self, reference) if change < 0 else (reference, self)
         stage = max(slower.path, key=lambda name: slower.cost(name) - faster.cost(name))
         return Entry(

@@ -10,6 +10,7 @@ import torch
 
 from . import _checks, _compile, _plain, _ranks, _snapshot
 from ._core import native, why_no_device_time
+from ._diagnosis.caveats import caveats
 from ._diagnosis.recording import Recording
 from ._diagnosis.rules import diagnose
 from ._diagnosis.sampler import Sampler
@@ -101,19 +102,23 @@ class Registry:
             report = replace(summarize([snapshot], rank, size), diagnosis=diagnosis)
         return replace(
             report,
-            notes=self._own_notes(report) + report.notes,
+            notes=self._own_notes(report)
+            + caveats(report, stages, self._sampler.held_steps)
+            + report.notes,
             trend=[TrendPoint(*point) for point in self._core.trend()],
             _typical_step=typical,
         )
 
     def _recording(self, snapshot: _snapshot.Snapshot) -> Recording:
         recording = self._sampler.recording()
-        if snapshot.loader.bytes and snapshot.loader.batches and recording.steps:
+        if snapshot.loader.batches and recording.steps:
             last = recording.steps[-1]
             batches = max(sum(span.name.split("/")[-1] == "data" for span in last.spans), 1)
-            recording.prefetch_copy_ms = (
-                snapshot.loader.all_copies_ms / snapshot.loader.batches * batches
-            )
+            if fetches_ms := list(self._sampler.load.fetches_ms):
+                recording.prefetch_fetch_ms = sum(fetches_ms) / len(fetches_ms) * batches
+            if snapshot.loader.bytes:
+                each = snapshot.loader.all_copies_ms / snapshot.loader.batches
+                recording.prefetch_copy_ms = each * batches
         return recording
 
     def _own_notes(self, report: Report) -> list[str]:

@@ -86,9 +86,9 @@ def verdict(report: Report) -> list[str]:
             f"A step would then take about {milliseconds(found.predicted_step_ms)} ms{best}."
         )
     for sync in found.syncs[:5]:
-        call = f" in {sync.call}()" if sync.call else ""
+        call = f", longest in {sync.call}()" if sync.call else ""
         cost = f"{sync.per_step:.3g} a step, waiting {milliseconds(sync.wait_ms)} ms"
-        lines.append(f"Sync{call} at {sync.file}:{sync.line}: {cost}.")
+        lines.append(f"Sync at {sync.file}:{sync.line}: {cost}{call}.")
     return lines
 
 

@@ -30,6 +30,7 @@ class Session:
 
     def finish(self, all_ranks: bool = False) -> Report:
         """Never hangs on the GPU, and turns a failure to save into a warning."""
+        is_nested = self._instruments is None and Instruments.installed is not None
         if self._instruments is not None:
             self._instruments.remove()
             self._instruments = None
@@ -38,7 +39,7 @@ class Session:
         if self._sink is not None and has_finished:
             self._sink.remove()
         if _ranks.rank_and_size()[0] == 0:
-            if self._prints:
+            if self._prints and not is_nested:  # else `torchpace run` prints it
                 print(f"\n{report}", file=sys.stderr, flush=True)
             for path in self._outputs.save:
                 try:

@@ -9,6 +9,7 @@ import sys
 import types
 from typing import Any
 
+from .. import _checks
 from .._imports import when_imported
 from .._outputs import Outputs
 from .._ranks import has_group
@@ -18,6 +19,8 @@ class _Run:
     def __init__(self, args: argparse.Namespace) -> None:
         self._outputs = Outputs("run", args.tensorboard, args.every, args.save)
         self._all_ranks = args.all_ranks
+        self._warmup = _checks.integer("run", "--warmup", args.warmup, 0)
+        self._samples = not args.no_sample
         self._pid = os.getpid()
         self._session: Any = None
         self._has_finished = False
@@ -26,8 +29,10 @@ class _Run:
         """Runs once the script has imported torch, so that what it sets first still counts."""
         import torch.distributed as dist
 
+        from .._registry import default
         from .._session import Session
 
+        default.reset(warmup=self._warmup, sample=self._samples)
         self._session = Session(self._outputs)
         self._session.start()
         if self._all_ranks and dist.is_available():
@@ -107,6 +112,12 @@ def add_commands(commands: Any) -> None:
     )
     run.add_argument(
         "--all-ranks", action="store_true", help="merge the ranks' reports, with one collective"
+    )
+    run.add_argument(
+        "--warmup", type=int, default=0, metavar="STEPS", help="steps to leave out (0)"
+    )
+    run.add_argument(
+        "--no-sample", action="store_true", help="disturb no step, as for latency percentiles"
     )
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")

@@ -12,6 +12,13 @@ ADD_DATA_TIMER = (
     'Nothing marks the input: wrap the loader in torchpace.watch(), or put a timer named "data" '
     "around getting a batch."
 )
+ADD_TIMERS = (
+    'Add timers there that separate the model\'s work, the input (named "data") and the rest.'
+)
+RUN_LONGER = "Run 20 steps or more, with no profiling hook of your own, so that some are sampled."
+TURN_SAMPLING_ON = "Only sampled steps can tell, and sampling is off."
+LENGTHEN_STEPS = "Steps under 1 ms are too short to tell: call step() once for several."
+LOADER_IS_NEXT = "The loader then sets the pace."
 OVERLAP_COPIES = (
     "Copies to the GPU run between its kernels. Wrap the loader in torchpace.prefetch(), which "
     "overlaps them with compute."
@@ -92,9 +99,12 @@ def for_compute(stages: dict[str, Stage]) -> str:
 
 
 def compute_on_a_cpu(input_share: float) -> str:
+    hide = (
+        "More workers or prefetch() can hide that; beyond it, only" if input_share > 0.1 else "Only"
+    )
     return (
-        f"Input is {input_share:.0%} of a step, and the rest is computing with no GPU timed. Only "
-        "less work or a faster device will help."
+        f"Input is {input_share:.0%} of a typical step, and the rest is computing with no GPU "
+        f"timed. {hide} less work or a faster device will help."
     )
 
 
@@ -107,12 +117,13 @@ def for_mixed(timer: str, has_input: bool) -> str:
     )
 
 
-def for_unknown(timer: str, was_sampled: bool) -> str:
-    more = "" if was_sampled else "Run 20 steps or more, with sampling on. "
-    return (
-        f"The GPU may wait {_where(timer)}. {more}Add timers there that separate the model's "
-        'work, the input (named "data") and the rest.'
-    )
+def for_unknown(timer: str, remedy: str) -> str:
+    return f"The GPU may wait {_where(timer)}. {remedy}"
+
+
+def for_next_cause(cause: str) -> str:
+    what = "launching kernels" if cause == "launch" else "a sync"
+    return f"The step is as limited by {what}, so fix both."
 
 
 def for_straggler(rank: int, timer: str, excess_ms: float, own: str) -> str:

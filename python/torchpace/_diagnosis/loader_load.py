@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 FETCH_THREAD = "torchpace-fetch"
@@ -21,6 +22,7 @@ class LoaderLoad:
     def __init__(self) -> None:
         self.workers = 0
         self.cpu: float | None = None
+        self.fetches_ms: deque[float] = deque(maxlen=200)  # the latest on a fetch thread
         self._before: dict[str, float] = {}
         self._time = 0.0
 

@@ -61,6 +61,8 @@ class Recording:
     workers: int = 0  # processes that load
     loader_cpu: float | None = None  # how much of the time they, or the fetch thread, want a CPU
     prefetch_copy_ms: float | None = None  # a step's; None without prefetch
+    prefetch_fetch_ms: float = 0.0  # a step's, on the fetch thread
+    is_sampled: bool = True
 
 
 def step_from(row: Any) -> Step:

@@ -13,6 +13,8 @@ from .stages import DRY_MS, Stage, add_up, steady_steps
 
 MIN_STEPS = 3
 WORTH_FIXING = 0.08  # of a step
+SHORTEST_HELD_MS = 1.0  # in a shorter step, tracing and holding cost as much as they would find
+_MODEL_TIMERS = ("forward", "loss", "backward", "optimizer")
 _INPUT_SHARE_ON_A_CPU = 0.25
 _LIKE_INPUT = re.compile(r"(^|[^a-z])(data|load|fetch|input|read|next)", re.IGNORECASE)
 
@@ -72,12 +74,13 @@ def _budget(stages: dict[str, Stage], inputs: set[str]) -> Budget:
 def find_syncs(samples: Sequence[Sample]) -> list[Sync]:
     traced = [sample for sample in samples if not sample.holds]
     waits: dict[tuple[str, int], list[float]] = defaultdict(list)
-    calls: dict[tuple[str, int], str] = {}
+    calls: dict[tuple[str, int], tuple[bool, float, str]] = {}  # the longest that has a name
     for wait in (wait for sample in traced for wait in sample.waits):
         waits[wait.file, wait.line].append(wait.end - wait.begin)
-        calls[wait.file, wait.line] = calls.get((wait.file, wait.line)) or wait.call
+        call = bool(wait.call), wait.end - wait.begin, wait.call
+        calls[wait.file, wait.line] = max(calls.get((wait.file, wait.line), call), call)
     found = [
-        Sync(*place, calls[place], len(times) / len(traced), sum(times) / len(traced))
+        Sync(*place, calls[place][2], len(times) / len(traced), sum(times) / len(traced))
         for place, times in waits.items()
     ]
     return sorted(found, key=lambda sync: -sync.wait_ms)
@@ -99,7 +102,8 @@ def _shortfall(recording: Recording, step_ms: float, waited_ms: float, predicted
 def _without_a_gpu(
     recording: Recording, stages: dict[str, Stage], inputs: set[str], step_ms: float
 ) -> Diagnosis:
-    if not inputs:
+    in_the_model = sum(s.host for name, s in stages.items() if name.split("/")[-1] in _MODEL_TIMERS)
+    if not inputs and in_the_model < 0.9 * step_ms:
         return Diagnosis("undetermined", advice.ADD_DATA_TIMER)
     waited = sum(stages[name].host for name in inputs)
     if waited < _INPUT_SHARE_ON_A_CPU * step_ms:
@@ -108,6 +112,29 @@ def _without_a_gpu(
     predicted = step_ms - waited
     shortfall = _shortfall(recording, step_ms, waited, predicted)
     return Diagnosis("input", advice.for_input(recording, cpu, shortfall), predicted)
+
+
+def _why_unknown(recording: Recording, timer: str, step_ms: float) -> str:
+    if not recording.is_sampled:
+        return advice.for_unknown(timer, advice.TURN_SAMPLING_ON)
+    if step_ms < SHORTEST_HELD_MS:
+        return advice.for_unknown(timer, advice.LENGTHEN_STEPS)
+    return advice.for_unknown(timer, advice.ADD_TIMERS if recording.samples else advice.RUN_LONGER)
+
+
+def _within_the_loaders_pace(
+    recording: Recording, verdict: tuple[str, str, float | None], waited_ms: float, step_ms: float
+) -> tuple[str, str, float | None]:
+    """Prefetching hides a loader's time only for as long as the rest of the step is slower."""
+    cause, words, predicted = verdict
+    pace = recording.prefetch_fetch_ms
+    # Not for other host work: it may hold the GIL, and so be why fetching looks slow.
+    if cause not in ("launch", "sync") or predicted is None or pace <= predicted:
+        return verdict
+    if pace < (1 - WORTH_FIXING) * step_ms:
+        return cause, f"{words} {advice.LOADER_IS_NEXT}", pace
+    words = advice.for_input(recording, recording.loader_cpu, pace / predicted)
+    return "input", f"{words} {advice.for_next_cause(cause)}", step_ms - waited_ms
 
 
 def _verdict(
@@ -133,7 +160,7 @@ def _verdict(
         copying = budget.total("transfer")
         return cause, advice.OVERLAP_COPIES, max(gpu_ms - copying, copying, host_ms)
     if cause == "unknown":
-        return "undetermined", advice.for_unknown(timer, bool(recording.samples)), None
+        return "undetermined", _why_unknown(recording, timer, step_ms), None
     if syncs and host_ms <= gpu_ms:  # the host would keep ahead, if it were let
         return "sync", advice.for_sync(syncs), gpu_ms
     if cause == "mixed":
@@ -176,4 +203,5 @@ def diagnose(recording: Recording) -> tuple[Diagnosis, dict[str, Stage]]:
     }
     shown = {k: ms for k, ms in sorted(idle.items(), key=lambda i: -i[1]) if ms > 0.002 * step_ms}
     verdict = _verdict(recording, stages, budget, syncs, step_ms)
+    verdict = _within_the_loaders_pace(recording, verdict, budget.total("input"), step_ms)
     return Diagnosis(*verdict, sum(shown.values()), shown, syncs), stages

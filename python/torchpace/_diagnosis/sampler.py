@@ -11,7 +11,7 @@ from .._warn import warn
 from .loader_load import LoaderLoad
 from .probe import Probe
 from .recording import Recording, Sample, Step, step_from
-from .rules import WORTH_FIXING, input_timers
+from .rules import SHORTEST_HELD_MS, WORTH_FIXING, input_timers
 from .stages import pace_before_a_full_queue, segments
 
 # After these steps the next is traced. Primes, so as not to fall in with what recurs every N.
@@ -70,6 +70,8 @@ def _disagree(held: deque[Sample]) -> bool:
 class Sampler:
     def __init__(self, core: native.Registry, is_on: bool) -> None:
         self._core = core
+        self._is_on = is_on
+        self.held_steps = 0
         self._steps = -core.warmup_left
         self.countdown = self._planned = 2 - self._steps if is_on and core.enabled else _NEVER
         self._probe: Probe | None = None
@@ -77,7 +79,7 @@ class Sampler:
         self._traced: deque[Sample] = deque(maxlen=4)
         self._held: deque[Sample] = deque(maxlen=8)
         self._disturbed: deque[int] = deque(maxlen=64)
-        self._load = LoaderLoad()
+        self.load = LoaderLoad()
         self._holds: dict[int, float] = {}
         self._last_holds: dict[int, float] = {}
         self._steps_vary = False
@@ -92,10 +94,10 @@ class Sampler:
                 self._start(self._holds)
                 self._last_holds, self._holds = self._holds, {}
             elif self._steps in _FIRST or self._steps % _THEN_EVERY == 0:
-                self._load.look()
+                self.load.look()
                 self._start({})
             elif self._steps == 2:
-                self._load.look()
+                self.load.look()
         except Exception as error:
             self.stop()
             self.countdown = _NEVER
@@ -119,6 +121,7 @@ class Sampler:
             _one_at_a_time.release()
             raise
         _sampling.add(self)
+        self.held_steps += bool(holds)
         self._disturbed.extend(range(number, number + (3 if holds else 2)))
 
     def stop(self) -> None:
@@ -144,8 +147,9 @@ class Sampler:
             is_due = not self._held or self._steps > _THEN_EVERY
             if plans and is_due and sample.step.on_gpu and not sample.holds:
                 calm = [step for step in steps.values() if step.number not in self._disturbed]
-                self._holds = _plan_holds(sample, calm[-5:])
-                times = [step.ms for step in calm[-5:]] or [0]
+                times = [step.ms for step in calm[-5:]] or [sample.step.ms]
+                if statistics.median(times) >= SHORTEST_HELD_MS:
+                    self._holds = _plan_holds(sample, calm[-5:])
                 self._steps_vary = max(times) > 1.15 * min(times) + 0.1
             elif plans and sample.holds and len(self._held) != self._held.maxlen:
                 if _fell_short(sample):
@@ -162,14 +166,15 @@ class Sampler:
     def recording(self) -> Recording:
         self.stop()
         self._read(plans=False)
-        self._load.look()
+        self.load.look()
         rows = self._core.recent_steps(_MOST_STEPS)
         return Recording(
             [step_from(row) for row in rows if row[0] not in self._disturbed],
             [*self._traced, *self._held],
             starts_the_run=sum(point[0] for point in self._core.trend()) <= len(rows) + 10,
-            workers=self._load.workers,
-            loader_cpu=self._load.cpu,
+            workers=self.load.workers,
+            loader_cpu=self.load.cpu,
+            is_sampled=self._is_on,
         )
 
 

@@ -182,8 +182,9 @@ def _add_held(stages: dict[str, Stage], samples: Sequence[Sample]) -> None:
     for sample in samples:
         pace = pace_before_a_full_queue(sample)
         by_timer: dict[str, list[Segment]] = defaultdict(list)
+        own = {begin[0] for begin, _ in sample.holds}  # what leads up to a hold is our own work
         for part in segments(sample.step, sample):
-            if part.kind == "host" and part.timer in stages:
+            if part.kind == "host" and part.timer in stages and part.end[0] not in own:
                 by_timer[part.timer].append(part)
         for timer, parts in by_timer.items():
             bound = sum(part.device for part in parts)

@@ -15,6 +15,7 @@ import torch
 from .._core import native
 from .._diagnosis.loader_load import FETCH_THREAD
 from . import threads
+from .frozen import Frozen
 from .movers import Mover, Staged, mover_for
 from .options import Options
 from .workers import quick_transport
@@ -57,6 +58,7 @@ class _Reader:
         self.shelf = native.Shelf(self.registry._core, mover.pipeline)
         self.is_closed = False
         self.is_starving = False
+        self.is_awaited = False  # by a thread that could do the staging
         self._source = source
         self._stateful = stateful
         self._options = options
@@ -72,9 +74,12 @@ class _Reader:
             self.mover.wait_until_read(self._latest)
             start = time.perf_counter()
             batch = next(self._source)
-            self.registry._loader.fetch_ms += (time.perf_counter() - start) * 1e3
+            ms = (time.perf_counter() - start) * 1e3
+            if threading.current_thread() is self._position.thread:  # so not an epoch's first
+                self.registry._sampler.load.fetches_ms.append(ms)
+            self.registry._loader.fetch_ms += ms
             self.registry._loader.batches += 1
-            item.staged = self.mover.stage(batch)
+            item.staged = self.mover.stage(batch, may_defer=self.is_awaited)
             self._latest = item.staged.transfer
         except Exception as error:
             item.error = error
@@ -112,7 +117,8 @@ class _Reader:
 
     def _put(self, item: _Item) -> bool:
         staged = item.staged
-        if staged and not item.state and not self._options.transform and self.mover.is_early:
+        is_ready = self.mover.is_early and not (item.state or self._options.transform)
+        if staged and is_ready and not isinstance(staged.batch, Frozen):
             self.shelf.put_ready(item, staged.batch, staged.transfer, staged.bytes, staged.stream)
         else:
             self.shelf.put(item)
@@ -190,7 +196,11 @@ class Epoch(native.Feed):
         if reader.shelf.is_empty() and not (self._is_reading_ahead or reader.is_closed):
             with reader.mover.on_this_thread():
                 reader.shelf.put(reader.fetch())
-        return reader.shelf.take() or _Item(error=StopIteration())
+        try:
+            reader.is_awaited = reader.shelf.is_empty() and reader.mover.can_stage_here()
+            return reader.shelf.take() or _Item(error=StopIteration())
+        finally:
+            reader.is_awaited = False
 
     def _error_of(self, item: _Item) -> BaseException:
         error, item.error = item.error, None

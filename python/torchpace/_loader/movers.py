@@ -5,7 +5,6 @@ import copy
 import functools
 import gc
 import inspect
-import operator
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,14 +17,14 @@ from .._core import has_cuda_build, native
 from .._warn import warn
 from . import tensors
 from .batch import Batch
+from .frozen import Frozen
 from .options import Options
 
 _MAX_UNREACHED_BYTES = 1 << 30  # see Note [Run-ahead] in csrc/prefetch/pipeline.h
-_SIZE = operator.attrgetter("nbytes")
 _plan_copies = torch.ops.torchpace.plan_copies.default
 
 
-@dataclass(slots=True)
+@dataclass
 class Staged:
     batch: Any
     transfer: native.Transfer | None = None
@@ -70,6 +69,10 @@ class Mover:
     def is_far_ahead(self) -> bool:
         return False
 
+    def can_stage_here(self) -> bool:
+        """Whether this thread could take over the staging of a batch that it waits for."""
+        return False
+
     def close(self) -> None:
         """Frees what staging holds."""
 
@@ -87,7 +90,7 @@ class Mover:
             return value
         return tensors.clone(value) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
-    def stage(self, batch: Any) -> Staged:
+    def stage(self, batch: Any, may_defer: bool = False) -> Staged:
         if not self._reuses_buffers or self._options.deterministic:
             return Staged(batch)
         parts = Batch(batch, frozenset())
@@ -174,8 +177,14 @@ class CudaMover(Mover):
         totals.bytes += size
         totals.timed_bytes += timed_size
 
-    def stage(self, batch: Any) -> Staged:
+    def can_stage_here(self) -> bool:
+        with torch.cuda.device(self._device):
+            return not torch.cuda.is_current_stream_capturing()
+
+    def stage(self, batch: Any, may_defer: bool = False) -> Staged:
         parts = self._split(batch)
+        if may_defer and Frozen.is_worthwhile(parts):
+            return Staged(Frozen(parts))
         made: list[torch.Tensor] = []  # by torch, not by the pipeline
         objects = parts.copied_objects()
         if objects:
@@ -188,7 +197,7 @@ class CudaMover(Mover):
         consumer, on_device = self._consumer, targets + others
         for tensor in on_device:
             tensor.record_stream(consumer)
-        size = sum(map(_SIZE, on_device))
+        size = tensors.size(on_device)
         self._largest = max(self._largest, size)
         self._count()
         batch = parts.rebuild(moved, kept, objects)
@@ -235,6 +244,9 @@ class CudaMover(Mover):
         return targets, self._pipeline.submit()
 
     def deliver(self, staged: Staged) -> Any:
+        if isinstance(staged.batch, Frozen):
+            with self.on_this_thread():
+                vars(staged).update(vars(self.stage(staged.batch.thaw())))  # the shelf holds it
         assert staged.transfer is not None
         if self._pipeline.hand_over(staged.transfer, staged.bytes) != staged.stream:
             self._consumer = torch.cuda.current_stream(self._device)

@@ -1,5 +1,6 @@
 """What prefetching needs to know about a tensor's layout."""
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ _COMPONENTS = {
 _traits = operator.attrgetter(
     "__class__", "is_cpu", "layout", "is_nested", "is_quantized", "requires_grad"
 )
+_nbytes = operator.attrgetter("nbytes")
 _PLAIN = (torch.Tensor, True, torch.strided, False, False, False)
 
 
@@ -34,6 +36,21 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def are_single_runs(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether all are plain and contiguous."""
     return set(map(_traits, tensors)) <= {_PLAIN} and all(map(torch.Tensor.is_contiguous, tensors))
+
+
+def are_plain_bytes(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether each has bytes, which can be read without the dispatcher."""
+    is_lazy = itertools.chain(map(torch.Tensor.is_conj, tensors), map(torch.Tensor.is_neg, tensors))
+    return (
+        are_single_runs(tensors)
+        and all(map(torch.Tensor.data_ptr, tensors))
+        and all(map(_nbytes, tensors))
+        and not any(is_lazy)
+    )
+
+
+def size(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(map(_nbytes, tensors))
 
 
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:

@@ -91,12 +91,7 @@ class _Channel:
             self._init(worker)
 
     def _send(self, tensor: torch.Tensor, base: int) -> Any:
-        if (
-            not tensors.are_single_runs([tensor])
-            or not tensor.numel()
-            or tensor.is_conj()
-            or tensor.is_neg()
-        ):
+        if not tensors.are_plain_bytes([tensor]):
             return None
         size, (freed,) = tensor.nbytes, _CURSOR.unpack_from(self.memory, base)
         room = size + -size % _ALIGNMENT
