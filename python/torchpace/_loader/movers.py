@@ -6,6 +6,7 @@ import functools
 import gc
 import inspect
 import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from .frozen import Frozen
 from .options import Options
 
 _MAX_UNREACHED_BYTES = 1 << 30  # see Note [Run-ahead] in csrc/prefetch/pipeline.h
+_THAW_TIMEOUT_S = 0.1  # the training thread may have been interrupted
 _plan_copies = torch.ops.torchpace.plan_copies.default
 
 
@@ -143,6 +145,8 @@ class CudaMover(Mover):
         self._side = torch.cuda.ExternalStream(native.side_stream(device.index), device)
         self._consumer = torch.cuda.current_stream(device)
         self._largest = 0
+        self._thawed = threading.Event()
+        self._thawed.set()
         with torch.cuda.device(device):  # the loader may read what earlier work is still writing
             self._side.wait_stream(self._consumer)
 
@@ -183,8 +187,14 @@ class CudaMover(Mover):
 
     def stage(self, batch: Any, may_defer: bool = False) -> Staged:
         parts = self._split(batch)
+        if not self._thawed.is_set():  # copies must be queued in the order of their batches
+            self._thawed.wait(_THAW_TIMEOUT_S)
         if may_defer and Frozen.is_worthwhile(parts):
+            self._thawed.clear()
             return Staged(Frozen(parts))
+        return self._stage(parts)
+
+    def _stage(self, parts: Batch) -> Staged:
         made: list[torch.Tensor] = []  # by torch, not by the pipeline
         objects = parts.copied_objects()
         if objects:
@@ -245,8 +255,11 @@ class CudaMover(Mover):
 
     def deliver(self, staged: Staged) -> Any:
         if isinstance(staged.batch, Frozen):
-            with self.on_this_thread():
-                vars(staged).update(vars(self.stage(staged.batch.thaw())))  # the shelf holds it
+            try:
+                with self.on_this_thread():  # in place, because the shelf holds it
+                    vars(staged).update(vars(self._stage(self._split(staged.batch.thaw()))))
+            finally:
+                self._thawed.set()
         assert staged.transfer is not None
         if self._pipeline.hand_over(staged.transfer, staged.bytes) != staged.stream:
             self._consumer = torch.cuda.current_stream(self._device)
