@@ -18,7 +18,8 @@ PAGE = HERE.parent / "docs" / "benchmarks.md"
 INTRODUCTION = """# Benchmarks
 
 `pip install ".[bench]" && python benchmarks/run.py` writes this page. Peers run in the same
-process or run, in turns, and each figure is a median unless its method says otherwise.
+process or run, in turns, and each figure is a median unless its method says otherwise. On a shared
+virtual machine, costs of microseconds between two steps vary up to threefold from hour to hour.
 
 | Kind | Meaning |
 | --- | --- |
