@@ -9,5 +9,6 @@ PYBIND11_MODULE(_native, module) {
   interpreter::prepare_scalars();
   bindings::bind_registry(module);
   bindings::bind_timers_and_meters(module);
+  bindings::bind_loader(module);
   bindings::bind_prefetch(module);
 }

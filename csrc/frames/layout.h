@@ -37,6 +37,9 @@ inline bool is_python(Memory&, const RawFrame*) { return true; }
 inline Frame decode(Memory& memory, const RawFrame* frame) {
   return {memory.get(&frame->f_code), 2 * static_cast<int64_t>(memory.get(&frame->f_lasti))};
 }
+inline const void* first_variable(Memory& memory, const RawFrame* frame) {
+  return memory.get(&frame->f_localsplus[0]);
+}
 
 #elif PY_VERSION_HEX < 0x030F0000
 
@@ -69,6 +72,10 @@ inline Frame decode(Memory& memory, const RawFrame* frame) {
   const auto first = reinterpret_cast<uintptr_t>(code) + offsetof(PyCodeObject, co_code_adaptive);
   return {code, static_cast<int64_t>(reinterpret_cast<uintptr_t>(instruction) - first)};
 }
+inline const void* first_variable(Memory& memory, const RawFrame* frame) {
+  const auto* tagged = memory.get(reinterpret_cast<const char* const*>(&frame->localsplus[0]));
+  return tagged - (reinterpret_cast<uintptr_t>(tagged) & 3);
+}
 
 #else
 
@@ -77,6 +84,7 @@ inline const RawFrame* innermost(Memory&, const PyThreadState*) { return nullptr
 inline const RawFrame* caller(Memory&, const RawFrame*) { return nullptr; }
 inline bool is_python(Memory&, const RawFrame*) { return false; }
 inline Frame decode(Memory&, const RawFrame*) { return {}; }
+inline const void* first_variable(Memory&, const RawFrame*) { return nullptr; }
 
 #endif
 

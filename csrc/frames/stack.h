@@ -21,8 +21,12 @@ struct Thread {
 
 struct Frame {
   const void* code = nullptr;
-  int64_t offset = 0;  // of the instruction, in bytes
+  int64_t offset = 0;          // of the instruction, in bytes
+  const void* self = nullptr;  // its first variable
 };
+
+// Stands for the calling thread's innermost frame, for as long as that runs.
+const void* own_frame();
 
 struct Line {
   std::u32string file;
@@ -43,10 +47,14 @@ Line line_of(LineId id);
 // A thread's innermost frames at one moment. Taking it is quick, and naming them comes after.
 class Snapshot {
  public:
-  Snapshot(Thread thread, size_t max_depth);
+  // With `outer`, it has only the frames which that one has called, and knows their `self`.
+  Snapshot(Thread thread, size_t max_depth, const void* outer = nullptr);
 
   // Empty where the copy was torn or refused.
   std::optional<Stack> stack() const;
+  size_t depth() const { return frames_.size(); }
+  // Of the frame that is `index` from the outermost. Empty where it cannot be read.
+  std::string class_of_self(size_t index) const;
   bool holds_gil() const { return holds_gil_; }
 
  private:

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "loader/probe.h"
+
 namespace torchpace::interpreter::span {
 namespace {
 
@@ -26,6 +28,7 @@ py::object open(py::handle self, const void* task, std::thread::id thread) {
   state.span.thread = thread;
   state.registry->enter(state.span, state.text);
   state.phase = Phase::kOpen;
+  if (auto* probe = loader::Probe::current()) probe->enter_timer(&state, state.text);
   if (is_profiling && state.span.timer != nullptr) {
     state.annotation = callback("annotate")(state.span.timer->name());
   }
@@ -130,6 +133,7 @@ py::object exit(py::handle self) {
   const py::object ending = state_of(self).reentries ? take_ending(self) : py::object();
   SpanState& state = state_of(ending ? py::handle(ending) : self);
   if (state.phase == Phase::kOpen) {
+    if (auto* probe = loader::Probe::current()) probe->exit(&state);
     state.registry->exit(state.span);
     state.phase = Phase::kClosed;
     if (state.annotation) callback("end_annotation")(std::exchange(state.annotation, {}));
@@ -140,6 +144,7 @@ py::object exit(py::handle self) {
 
 py::object discard(py::handle self) {
   SpanState& state = state_of(self);
+  if (auto* probe = loader::Probe::current()) probe->exit(&state);
   state.registry->abandon(state.span);
   state.phase = Phase::kNew;
   if (state.annotation) callback("end_annotation")(std::exchange(state.annotation, {}));

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 BATCH_WAIT = "data"  # the timer around each `next()` of a loader that we watch
+REPLAY = "replay"  # and the one around a CUDA graph's, under `run`
 _LIKE_INPUT = re.compile(r"(^|[^a-z])(data|load|fetch|input|read|next)", re.IGNORECASE)
 
 

@@ -1,9 +1,10 @@
 """The evidence: the gauge's sums over the run, and the latest steps in detail. Times are in ms."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._values.report import UNTIMED as UNTIMED
+from .._values.report import LoaderReport
 
 
 class Moment(NamedTuple):
@@ -118,6 +119,49 @@ class Reading:
 
 
 @dataclass
+class LoaderFacts:
+    """What is known of the DataLoader that feeds the steps."""
+
+    settings: dict[str, Any]
+    stages: dict[str, float]  # this and the next three are for a batch
+    cpu_ms: float
+    asleep_ms: float
+    in_line_ms: float = 0.0  # for a CPU
+    per_step: float = 1.0  # batches; 0 where most steps take none
+    batches: int = 1
+    epochs: int = 1
+    starts: int = 0  # of the workers
+    startup_ms: float = 0.0  # of all those
+    is_rebuilt: bool = False  # for each epoch
+    memory_bytes: int | None = None
+    shm_bytes: int = 0  # in use, by anyone
+    batch_shapes: dict[str, list[int | None]] = field(default_factory=dict)
+    batch_bytes: int = 0
+    dataset_id: int = 0
+
+    @property
+    def workers(self) -> int:
+        return int(self.settings["num_workers"])
+
+    @property
+    def batch_ms(self) -> float:
+        return sum(self.stages.values())
+
+    def report(self) -> LoaderReport:
+        startup_ms, asleep = self.startup_ms / self.epochs, self.asleep_ms / (self.batch_ms or 1)
+        return LoaderReport(
+            self.workers, startup_ms, self.memory_bytes, self.stages, self.shm_bytes, asleep
+        )
+
+
+class Padding(NamedTuple):
+    """Shares of the batches' positions."""
+
+    share: float
+    beyond_longest: float  # past the end of a batch's longest sequence
+
+
+@dataclass
 class Recording:
     steps: list[Step]
     reading: Reading | None = None  # None where the gauge is off
@@ -129,5 +173,12 @@ class Recording:
     prefetch_fetch_ms: float = 0.0  # a step's, on the fetch thread
     cores: int = 1  # that this process may use
     crowding: float = 0.0  # the share of its time that the training thread waited for a CPU
+    others_load: float = 0.0  # the share of our cores that other programs took
     backend: str = ""  # of the process group, where it has several ranks
     unseen_device: str = ""  # an accelerator in use that we cannot time, such as "ROCm"
+    context: dict[str, Any] = field(default_factory=dict)  # as in the report
+    loader: LoaderFacts | None = None
+    padding: Padding | None = None
+    process_cpu: float = 0.0  # how many cores this process keeps busy
+    free_bytes: int | None = None  # of memory
+    shm_bytes: int | None = None  # the size of /dev/shm

@@ -1,13 +1,13 @@
 """Tells the default registry of the steps that we have found, unless the program does so itself."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._metrics.registry import default_recorder
 
 
 class _Step(NamedTuple):
     number: int | None
-    samples: int
+    counts: dict[str, Any]
 
 
 class StepCounter:
@@ -17,14 +17,16 @@ class StepCounter:
         self.held: _Step | None = None
         self._is_first = True
 
-    def count(self, samples: int, index: int | None = None, is_over: bool = False) -> None:
+    def count(
+        self, counts: dict[str, Any], index: int | None = None, is_over: bool = False
+    ) -> None:
         """`is_over` says that the next step is already beginning."""
         if self.held is not None:
             self.release()
-        self.held = _Step(index, samples) if self._is_first and not is_over else None
+        self.held = _Step(index, counts) if self._is_first and not is_over else None
         self._is_first = False
         if self.held is None:
-            default_recorder.count_found_step(index, samples)
+            default_recorder.count_found_step(index, counts)
 
     def release(self) -> None:
         held, self.held = self.held, None

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .._analysis.inputs import BATCH_WAIT
+from .._analysis.inputs import BATCH_WAIT, REPLAY
 from .._runtime import fetches, process, torch_compat
 from .._runtime.compilations import compilations
 from .._runtime.core import native
@@ -244,7 +244,7 @@ class Instruments:
     @_hook
     def _replaying(self, args: Any, kwargs: Any) -> native.Span | None:
         self._graphs.setdefault(args[0], Captured()).before_replay(self.steps)
-        return self._span("replay")
+        return self._span(REPLAY)
 
     @_hook
     def _replayed(self, args: Any, result: Any) -> None:

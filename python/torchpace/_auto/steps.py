@@ -17,12 +17,17 @@ from . import samples
 from .counter import StepCounter
 from .evaluations import Evaluations
 from .tally import Tally
+from .tokens import Tokens
 from .weights import Weights
 
 _GUESSED = "steps are a guess: {}; torchpace.step() at each step's end gives the true count"
 _NO_OPTIMIZER = _GUESSED.format("with no optimizer, each batch that is trained on counts as one")
 _NO_TRAINING = _GUESSED.format("nothing was trained, so each batch or forward pass counts as one")
 _NO_UPDATE = "no step was seen: call torchpace.step() at each step's end"
+
+
+def _size(parameter: torch.Tensor) -> int:
+    return 0 if torch.nn.parameter.is_lazy(parameter) else parameter.numel()
 
 
 @dataclass
@@ -50,6 +55,7 @@ class Steps:
         self.counter = StepCounter()
         self.evaluations = Evaluations()
         self.tally = Tally()
+        self._tokens = Tokens()
         self._weights = Weights()
         self._has_begun = False  # until a module runs
         self._has_inferred = False  # on the latest batch, before any training
@@ -58,6 +64,7 @@ class Steps:
         self._has_gone_forward = False  # since then
         self._shows_updates = False  # through an optimizer or the weights
         self._leader: Callable[[], object] = lambda: None  # the optimizer that ends steps
+        self._searched: set[int] = set()  # ids of modules, for their weights
         self._followers: set[int] = set()
         self._stepped: set[int] | None = None  # since the last backward pass, once there was one
 
@@ -65,12 +72,12 @@ class Steps:
 
     def end_step_of_trainer(self, index: int, count: int) -> None:
         self.evaluations.end()
-        self.counter.count(count, index)
+        self.counter.count(self._tokens.take(count), index)
 
     def _end_step(self, is_over: bool = False) -> None:
         self.evaluations.end_step()
         if self.finds_ends:
-            self.counter.count(self.tally.take(), None, is_over)
+            self.counter.count(self._tokens.take(self.tally.take()), None, is_over)
 
     def catch_up(self, may_end_step: bool = True) -> None:
         """Ends a step that turns out to be over."""
@@ -114,14 +121,14 @@ class Steps:
     def _end_inference(self) -> None:
         if self._has_inferred and self.finds_ends:
             default_recorder.guesses.add(_NO_TRAINING)
-            self.counter.count(
-                self.tally.take() or self.tally.guess(says_so=True), None, self._sees_fetches
-            )
+            count = self.tally.take() or self.tally.guess(says_so=True)
+            self.counter.count(self._tokens.take(count), None, self._sees_fetches)
         self._has_inferred = False
 
     def _restart(self) -> None:
         """What came so far was set-up, such as a pass over the data for its statistics."""
         self.tally.drop_all()
+        self._tokens.drop_all()
         self._restart_step()
 
     def _restart_step(self) -> None:
@@ -159,7 +166,12 @@ class Steps:
             self.tally.add(size := epoch.sizes.of(batch, epoch.position))
             if epoch.sizes.is_guess and size and self.finds_ends:
                 default_recorder.guesses.add(samples.GUESSED)
+            self._count_tokens(batch, size)
         epoch.position += 1
+
+    @harmless("tokens are not counted")
+    def _count_tokens(self, batch: Any, size: int) -> None:
+        self._tokens.add(batch, size)
 
     def end_epoch(self) -> None:
         self.evaluations.extend()
@@ -188,6 +200,18 @@ class Steps:
         elif not (tally.uses_loader or tally.input_length or is_loss or self.evaluations.pause):
             trains = torch.is_grad_enabled() or not self.has_trained
             tally.input_length = samples.first_length(inputs) if trains else 0
+            if tally.input_length and self._epoch is None:
+                arguments, keywords = inputs
+                default_recorder.seen.add_batch({**dict(enumerate(arguments[1:])), **keywords})
+                self._count_tokens((keywords or None, *arguments[1:2]), tally.input_length)
+        if not default_recorder.seen.weights and not is_loss:
+            self._note_weights(module)
+
+    def _note_weights(self, module: torch.nn.Module) -> None:
+        if id(module) not in self._searched and len(self._searched) < 64:
+            self._searched.add(id(module))
+            largest = max(module.parameters(), key=_size, default=None)
+            default_recorder.seen.weights = None if largest is None else largest.dtype
 
     def before_replayed_inference(self, graph: object) -> None:
         self.catch_up()
@@ -198,6 +222,7 @@ class Steps:
         """Its first batch was taken for a training batch."""
         self.catch_up()
         self.tally.drop_latest_epoch()
+        self._tokens.drop_latest()
         self.evaluations.begin()
 
     def after_forward(self, module: torch.nn.Module) -> None:
@@ -232,7 +257,7 @@ class Steps:
             if self.finds_ends and default_recorder.found_steps:  # those were a first evaluation
                 default_recorder.forget_found_steps()
                 default_recorder.core.restart_step()
-                self.counter = StepCounter()
+                self.counter, self._searched = StepCounter(), set()
 
     def after_optimizer(self, optimizer: object) -> None:
         """ZeRO steps one optimizer again for each group of parameters."""

@@ -18,9 +18,9 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from .._analysis.compare import compare
+    from .._analysis.compare import compare_groups
 
-    comparison = compare(args.baseline, *args.others)
+    comparison, _ = compare_groups([(str(path), path) for path in (args.baseline, *args.others)])
     print(json.dumps(comparison.to_dict(), indent=1) if args.json else comparison)
     if args.fail_over is None:
         return 0
@@ -45,7 +45,9 @@ def add_commands(commands: Any) -> None:
     report.set_defaults(command=_report)
 
     compare = commands.add_parser("compare", help="say which run is faster, and in which stage")
-    compare.add_argument("baseline", type=Path)
+    compare.add_argument(
+        "baseline", type=Path, help="a saved report; for repeats, their folder or a quoted pattern"
+    )
     compare.add_argument("others", type=Path, nargs="+", metavar="other")
     compare.add_argument(
         "--fail-over",

@@ -16,19 +16,38 @@ from .._util.terminal import say
 from .._util.warn import PACKAGE_FOLDER, harmless
 
 
+def script_of(operation: str, args: argparse.Namespace) -> list[str]:
+    """The script or module, and its own arguments."""
+    command: list[str] = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not command:
+        raise ValueError(
+            f"{operation}: name a script, as in `torchpace {operation} train.py --lr 0.1`"
+        )
+    if not args.module and not os.path.isfile(target := command[0]):
+        raise ValueError(f"{operation}: {target} is no file; for a module, write -m {target}")
+    return command
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="the script, and its own arguments"
+    )
+
+
 class Run:
     """Making one checks the arguments."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self._command = args.script[1:] if args.script[:1] == ["--"] else args.script
-        if not self._command:
-            raise ValueError("run: name a script, as in `torchpace run train.py --lr 0.1`")
-        if not args.module and not os.path.isfile(target := self._command[0]):
-            raise ValueError(f"run: {target} is no file; for a module, write -m {target}")
+        self._command = script_of("run", args)
         self._is_module = args.module
         self._outputs = Outputs("run", args.tensorboard, args.every, args.save)
         self._all_ranks = args.all_ranks
         self._warmup = checks.integer("run", "--warmup", args.warmup, 0)
+        self._steps = (
+            None if args.steps is None else checks.integer("run", "--steps", args.steps, 1)
+        )
+        self._limit: Any = None
         self._samples = not args.no_sample
         self._pid = os.getpid()
         self._session: Any = None
@@ -39,6 +58,7 @@ class Run:
         """Runs once the script has imported torch, so that what it sets first still counts."""
         import torch.distributed as dist
 
+        from .._auto.limit import StepLimit
         from .._auto.session import Session
         from .._metrics.registry import default, default_recorder
         from .._runtime import process
@@ -47,13 +67,14 @@ class Run:
         self._session = Session(self._outputs)
         self._session.start()
         default_recorder.core.began_ns = process.began_ns()
+        self._limit = self._steps and StepLimit(self._steps)
         if self._all_ranks and dist.is_available():
             destroy = dist.destroy_process_group
 
             @functools.wraps(destroy)
             def report_then_destroy(group: Any = None) -> None:
                 if group is None or group is dist.group.WORLD:
-                    self._finish(crashed=sys.exc_info()[0] is not None)
+                    self._finish(crashed=_is_a_crash(sys.exc_info()[1]))
                 destroy(group)
 
             dist.destroy_process_group = report_then_destroy
@@ -63,6 +84,8 @@ class Run:
         if self._has_finished or os.getpid() != self._pid:
             return
         self._has_finished = True
+        if self._limit:
+            self._limit.remove()
         if self._session is not None:
             # After a crash, the other ranks may never get to a collective.
             self._session.finish(self._all_ranks and has_group() and not crashed)
@@ -77,7 +100,7 @@ class Run:
         try:
             _execute(self._command[0], self._is_module)
         except SystemExit as request:
-            self._finish(crashed=request.code not in (None, 0))
+            self._finish(crashed=_is_a_crash(request))
             raise
         except BaseException as error:
             self._finish(crashed=True)
@@ -87,6 +110,10 @@ class Run:
             raise  # so that Python ends as it would have, after Ctrl-C by that signal
         self._finish(crashed=False)
         return 0
+
+
+def _is_a_crash(error: BaseException | None) -> bool:
+    return error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
 
 
 def _without_our_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
@@ -133,6 +160,6 @@ def add_commands(commands: Any) -> None:
     run.add_argument(
         "--no-sample", action="store_true", help="turn off the gauge, which looks at the GPU"
     )
-    run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")
+    run.add_argument("--steps", type=int, metavar="N", help="end the script after N steps")
+    add_script_arguments(run)
     run.set_defaults(command=Run)

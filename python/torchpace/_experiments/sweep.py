@@ -5,7 +5,8 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._analysis.compare import Runs, common_rate
+from .._analysis.comparing import fairness
+from .._analysis.comparing.runs import Runs, common_rate
 from .._metrics.registry import default, default_recorder
 from .._util import checks
 from .._util.progress import progress_bar
@@ -80,12 +81,20 @@ def sweep(
 
     counted = {label: found[warmup:] for label, found in reports.items() if label not in errors}
     rate = common_rate([report for found in counted.values() for report in found])
-    measured = {label: Runs(found, rate) for label, found in counted.items()}
-    best = max(measured, key=lambda label: measured[label].throughput)
+    measured = {label: Runs(found, rate, took_turns=True) for label, found in counted.items()}
+    first = next(iter(measured.values())).report
+    ranked = [
+        label
+        for label, runs in measured.items()
+        if rate or not fairness.batches_differ(runs.report, first)
+    ]
+    best = max(ranked, key=lambda label: measured[label].throughput)
     entries = [
-        measured[label].entry(label, setting, measured[best])
+        measured[label].entry(label, setting, measured[best] if label in ranked else None)
         if label in measured
         else Entry(label, setting, error=errors[label])
         for label, setting in settings.items()
     ]
-    return Comparison(f"{rate or 'steps'}/s", best, entries)
+    unranked = {label: runs for label, runs in measured.items() if label not in ranked}
+    doubts = fairness.doubts({best: measured[best]} | unranked, best, rate)
+    return Comparison(f"{rate or 'steps'}/s", best, entries, _warnings=tuple(doubts))

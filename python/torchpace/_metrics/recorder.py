@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from .._analysis.loader.model import Setting
 from .._analysis.run.ledger import Ledger, added
 from .._analysis.run.pace import continued, pace_of
 from .._analysis.snapshot import LoaderTotals, Note, Snapshot
+from .._observers.loaders.observer import LoaderObserver
 from .._observers.rank import RankObserver
 from .._observers.surroundings import Surroundings
 from .._observers.throttling import ThrottlingObserver, throttling
@@ -18,6 +20,8 @@ from .._runtime.observer import Observers
 from .._sinks.dispatcher import Dispatcher
 from .._stats import Stats
 from .._util.warn import harmless
+from .context import Sightings
+from .padding import PaddingTotals
 
 # A program that falls silent after a report, for longer than both of these, has stopped training.
 _IDLE_MS, _IDLE_STEPS = 250.0, 10
@@ -35,6 +39,7 @@ class Recorder:
         self.uses_gauge = True
         self.is_stepped_by_hand = False
         self.end_found_pause: Callable[[], object] | None = None  # which would swallow a step
+        self.after_each_step: Callable[[], object] | None = None  # it may end the program
         self.reset()
         _recorders.add(self)
 
@@ -48,13 +53,18 @@ class Recorder:
         self.sinks.deliver(partial=True)
         self.sinks.has_resumed = False
         self.found_steps = 0
+        self.advised: Setting | None = None  # for the loader, by the latest report
         self.guesses: set[str] = set()  # notes on counts that may be wrong
         self.loader = LoaderTotals()
         self.surroundings = Surroundings()
         self.observers = Observers()
         self.observers.add(RankObserver())
         self.core.reset_gauge(is_gauged := self.uses_gauge and self.core.enabled)
-        if is_gauged:
+        self.seen = Sightings(self.core.enabled)
+        self.padding: PaddingTotals | None = None
+        self.loaders = LoaderObserver() if is_gauged else None
+        if self.loaders is not None:
+            self.observers.add(self.loaders)
             self.observers.add(self.surroundings, self.surroundings.steps_apart)
             self.observers.add(ThrottlingObserver(), 2)
         self._restored = Snapshot(0, 0, Stats(), {}, {}, {}, {})
@@ -64,12 +74,14 @@ class Recorder:
         if native.step_in(self.core, index, counts):
             self.sinks.deliver()
         self.observers.step()
+        if self.after_each_step is not None:
+            self.after_each_step()
 
-    def count_found_step(self, index: int | None, samples: int) -> None:
+    def count_found_step(self, index: int | None, counts: dict[str, Any]) -> None:
         """For `run` and the callbacks."""
         if not (self.is_stepped_by_hand or self.core.is_paused):
             self.found_steps += 1
-            self.step(index, {"samples": samples} if samples else {})
+            self.step(index, counts)
 
     def forget_found_steps(self) -> None:
         """They were start-up. Meters stay, and so does a state that was loaded before them."""

@@ -1,6 +1,5 @@
 """Builds a report from what a recorder holds."""
 
-import os
 import statistics
 from dataclasses import replace
 
@@ -10,14 +9,19 @@ from .._analysis.diagnosis.caveats import caveats
 from .._analysis.diagnosis.findings import diagnose
 from .._analysis.diagnosis.straggler import outline
 from .._analysis.diagnosis.typical import typical_step
-from .._analysis.inputs import BATCH_WAIT
-from .._analysis.recording import Recording
+from .._analysis.disturbance import disturbance
+from .._analysis.inputs import BATCH_WAIT, REPLAY
+from .._analysis.recording import LoaderFacts, Recording
 from .._analysis.run.lead import advice_with_lead
 from .._analysis.snapshot import to_state
 from .._analysis.summarize import merge_ranks, summarize
+from .._observers import machine
+from .._observers.surroundings import Surroundings
 from .._runtime.core import gpus_in_use, may_have_a_context, native, why_no_device_time
 from .._util import json_files, ranks
+from .._util.warn import harmless
 from .._values.report import Report, TrendPoint
+from .context import context_of
 from .gather import gather
 from .recorder import Recorder
 
@@ -35,10 +39,24 @@ def _unseen_device(is_timed: bool) -> str:
     return ""
 
 
-def recording_of(recorder: Recorder) -> Recording:
+@harmless("the loader's stages are missing from the report")
+def _loader_facts(recorder: Recorder) -> LoaderFacts | None:
+    return recorder.loaders.facts() if recorder.loaders else None
+
+
+@harmless("the advice knows less of this machine")
+def _add_the_machine(recording: Recording, around: Surroundings) -> None:
+    recording.cores = machine.cores()
+    if around.crowding:
+        recording.crowding, recording.process_cpu, recording.others_load = around.crowding.shares()
+    recording.free_bytes, recording.shm_bytes = machine.free_bytes(), machine.shm_bytes()
+
+
+def recording_of(recorder: Recorder, wait: bool = True) -> Recording:
     core, around, loader = recorder.core, recorder.surroundings, recorder.loader
     around.look()
     steps, ledger = core.recent_steps(_MOST_STEPS), core.ledger()
+    facts = _loader_facts(recorder)
     recording = Recording(
         steps,
         core.read_gauge(),
@@ -46,11 +64,15 @@ def recording_of(recorder: Recorder) -> Recording:
         own_ms=ledger.own_means(),
         workers=around.load.workers,
         loader_cpu=around.load.cpu,
-        cores=len(os.sched_getaffinity(0)),
-        crowding=around.crowding.share() if around.crowding else 0.0,
         backend=around.backend,
         unseen_device=_unseen_device(is_timed=not steps or steps[-1].on_gpu),
+        context=context_of(recorder.seen, facts, is_prefetched=loader.batches > 0) or {},
+        loader=facts,
+        padding=recorder.padding.read(wait) if recorder.padding else None,
     )
+    _add_the_machine(recording, around)
+    if steps and any(span.name.split("/")[-1] == REPLAY for span in steps[-1].spans):
+        recording.context["cuda_graphs"] = True
     if loader.batches and steps:
         batches = max(sum(span.name.split("/")[-1] == BATCH_WAIT for span in steps[-1].spans), 1)
         recording.prefetch_fetch_ms = (
@@ -89,7 +111,7 @@ def build_report(recorder: Recorder, wait: bool, all_ranks: bool) -> Report:
         )
     snapshot = recorder.snapshot(wait, up_to_now=True)
     ledger = recorder.core.ledger()
-    recording = recording_of(recorder)
+    recording = recording_of(recorder, wait)
     findings = diagnose(recording)
     diagnosis = findings.diagnosis
     typical = typical_step(recording, diagnosis.idle_by_timer)
@@ -98,10 +120,18 @@ def build_report(recorder: Recorder, wait: bool, all_ranks: bool) -> Report:
         report = merge_ranks(gather(state))
     else:
         report = replace(summarize([snapshot], rank, size), diagnosis=diagnosis)
-    blocks = ledger.blocks
     report = replace(
         report,
-        diagnosis=replace(report.diagnosis, advice=advice_with_lead(report)),
+        loader=recording.loader.report() if recording.loader else None,
+        context=recording.context,
+        padding=recording.padding.share if recording.padding else None,
+        _disturbance=disturbance(recording),
+    )
+    recorder.advised = findings.setting
+    blocks, explains_input = ledger.blocks, findings.setting is not None
+    report = replace(
+        report,
+        diagnosis=replace(report.diagnosis, advice=advice_with_lead(report, explains_input)),
         notes=_own_notes(recorder.core, report)
         + sorted(recorder.guesses)
         + caveats(report, recording, findings)

@@ -5,8 +5,11 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 import torch.distributed as dist
+
+from .machine import Load
 
 FETCH_THREAD = "torchpace-fetch"
 _LEAST_INTERVAL_S = 0.01
@@ -55,16 +58,25 @@ class LoaderLoad:
         self._before, self._time = seen, now
 
 
-class _Crowding:
-    """How much of its time the thread that makes this waits for a CPU, from now on."""
+class CpuShares(NamedTuple):
+    in_line: float  # of the thread's time
+    process: float  # of one core
+    others: float  # of the cores that the process may use
+
+
+class Crowding:
+    """How the thread that makes this fares for a CPU, from now on."""
 
     def __init__(self) -> None:
         self._folder = f"/proc/self/task/{threading.get_native_id()}"
-        self._since, self._before = time.monotonic(), cpu_seconds(self._folder)
+        self._before, self._load = cpu_seconds(self._folder), Load.now()
 
-    def share(self) -> float:
-        before, now = self._before, cpu_seconds(self._folder)
-        return (now[1] - before[1]) / (time.monotonic() - self._since) if before and now else 0.0
+    def shares(self) -> CpuShares:
+        before, now, load = self._before, cpu_seconds(self._folder), Load.now()
+        seconds = load.time - self._load.time
+        in_line = now[1] - before[1] if before and now else 0.0
+        process = load.process - self._load.process
+        return CpuShares(in_line / seconds, process / seconds, load.others_share(self._load))
 
 
 class Surroundings:
@@ -73,11 +85,11 @@ class Surroundings:
     def __init__(self) -> None:
         self.load = LoaderLoad()
         self.backend = ""  # of the process group, where it has several ranks
-        self.crowding: _Crowding | None = None
+        self.crowding: Crowding | None = None
         self.steps_apart = 2
 
     def after_step(self) -> int:
-        self.crowding = self.crowding or _Crowding()
+        self.crowding = self.crowding or Crowding()
         self.look()
         self.steps_apart = min(2 * self.steps_apart + 1, _MOST_STEPS_APART)
         return self.steps_apart

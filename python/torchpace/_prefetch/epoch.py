@@ -88,6 +88,7 @@ class _Reader:
             self.recorder.surroundings.load.fetches_ms.append(ms)
         self.recorder.loader.fetch_ms += ms
         self.recorder.loader.batches += 1
+        self.recorder.seen.add_batch(batch)
         return batch
 
     def _fetch(self, stage_next: Callable[[], Staged]) -> _Item:

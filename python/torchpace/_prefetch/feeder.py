@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._analysis.inputs import BATCH_WAIT
+from .._metrics.recorder import Recorder
 from .._runtime import fetches
 from .._runtime.core import native
 from .epoch import Epoch, Position
@@ -49,22 +50,22 @@ class Watcher(Feeder):
     _own: "_Watched | None" = None
 
     def iterate(self) -> Iterator[Any]:
-        core = self.options.recorder().core
-        core.wake()  # starting workers is no idle time
-        return _Watched(self.loader, iter(self.loader), core)
+        recorder = self.options.recorder()
+        recorder.core.wake()  # starting workers is no idle time
+        return _Watched(self.loader, iter(self.loader), recorder)
 
     def advance(self) -> Any:
-        self._own = self._own or _Watched(self.loader, self.loader, self.options.recorder().core)
+        self._own = self._own or _Watched(self.loader, self.loader, self.options.recorder())
         self.options.recorder().core.begin_loop()  # it may have been reset since
         return next(self._own)
 
 
 class _Watched:
-    def __init__(self, loader: Any, source: Iterator[Any], core: native.Registry) -> None:
+    def __init__(self, loader: Any, source: Iterator[Any], recorder: Recorder) -> None:
         self._loader = loader
         self._source = source
-        self._core = core
-        core.begin_loop()
+        self._recorder, self._core = recorder, recorder.core
+        recorder.core.begin_loop()
 
     def __iter__(self) -> "_Watched":
         return self
@@ -76,10 +77,12 @@ class _Watched:
     def _fetch(self) -> Any:
         with native.timer_in(self._core, BATCH_WAIT) as span:
             try:
-                return next(self._source)
+                batch = next(self._source)
             except StopIteration:
                 span._discard()
                 raise
+        self._recorder.seen.add_batch(batch)
+        return batch
 
 
 class Prefetcher(Feeder):

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from .._util.text import milliseconds
+from .._util.text import milliseconds, setting
 from .._values.comparison import Comparison
 from .._values.report import Report
-from . import charts, run, run_charts
+from . import charts, loader, run, run_charts
 from .shapes import text
 from .text import (
     comparison_rows,
+    conclusions,
+    difference_rows,
     headline,
     line_rows,
     meter_rows,
@@ -36,6 +38,8 @@ _STYLE = """
 .torchpace .lines th, .torchpace .lines td { text-align: left; white-space: nowrap !important; }
 .torchpace .lines td:last-child { font: 13px ui-monospace, monospace; width: 100%;
   white-space: normal !important; overflow-wrap: anywhere; }
+.torchpace .context th, .torchpace .context td { text-align: left; overflow-wrap: anywhere; }
+.torchpace .context td:first-child { white-space: nowrap; }
 .torchpace svg { width: 100%; height: auto; font-size: 12px; }
 """
 _MOST_RANKS = 64
@@ -94,6 +98,9 @@ def report(report: Report) -> str:
     if report._idle_stacks:
         parts.append(charts.call_stacks(report._idle_stacks))
         parts.append('<p class="quiet">The same time by call stack. Callers are on top.</p>')
+    if report.loader:
+        parts += ["<h2>Inside the loader</h2>", _table(loader.stage_rows(report.loader))]
+        parts.append(f'<p class="quiet">{text(loader.workers(report.loader))}</p>')
     if step := report._typical_step:
         parts += ["<h2>A typical step</h2>", charts.lanes(step)]
         if step.lag_ms is not None:
@@ -105,9 +112,19 @@ def report(report: Report) -> str:
     for heading, rows in (("Timers", timer_rows(report)), ("Meters", meter_rows(report))):
         parts += [f"<h2>{heading}</h2>", _table(rows)] * (len(rows) > 1)
     parts += [_ranks(report)] * bool(report.ranks)
-    return _fragment(*parts, *(f'<p class="quiet">{text(line)}</p>' for line in remarks(report)))
+    parts += [f'<p class="quiet">{text(line)}</p>' for line in remarks(report)]
+    if known := [[name, setting(v)] for name, v in report.context.items() if v is not None]:
+        table = _table([["setting", "value"], *known])
+        parts.append(f'<details class="context"><summary>What was run</summary>{table}</details>')
+    return _fragment(*parts)
 
 
 def comparison(result: Comparison) -> str:
-    heading = f"<h1>{text(winner(result))}</h1>"
-    return _fragment(heading, charts.throughputs(result), _table(comparison_rows(result)))
+    parts = [f"<h1>{text(winner(result))}</h1>"]
+    parts += [f"<p>{text(line)}</p>" for line in conclusions(result)]
+    parts += [charts.throughputs(result), _table(comparison_rows(result))]
+    if result._differences:
+        parts.append(
+            f'<h2>What differs</h2><div class="context">{_table(difference_rows(result))}</div>'
+        )
+    return _fragment(*parts)

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from .._analysis.diagnosis.padding import HEAVY
 from .._util.text import milliseconds, number, paragraphs, printable, table
 from .._values.comparison import Comparison
 from .._values.report import Report
-from . import run
+from . import loader, run
 
 
 def tree(names: Iterable[str]) -> Iterator[tuple[str, int, str]]:
@@ -32,6 +33,8 @@ def headline(report: Report) -> str:
         spread = f"p50 {milliseconds(step.p50)}, p99 {milliseconds(step.p99)}"
         parts.append(f"{milliseconds(step.mean)} ms a step ({spread})")
     parts += [f"{number(rate)} {name}/s" for name, rate in report.rates.items()]
+    if report.padding is not None:
+        parts.append(f"{report.padding:.0%} padding")
     if report.world_size > 1:
         merged = report.rank is None
         size = report.world_size
@@ -82,11 +85,9 @@ def verdict(report: Report) -> list[str]:
             f" Computing waits {milliseconds(found.communication_ms)} ms a step for collectives."
         )
     lines = [first, found.advice]
-    if found.predicted_step_ms is not None and found.bottleneck != "compute":
-        best = ", if batches are always ready" * (found.bottleneck == "input")
-        lines.append(
-            f"A step would then take about {milliseconds(found.predicted_step_ms)} ms{best}."
-        )
+    has_a_fix = found.bottleneck != "compute" or (report.padding or 0) >= HEAVY
+    if found.predicted_step_ms is not None and has_a_fix:
+        lines.append(f"A step would then take about {milliseconds(found.predicted_step_ms)} ms.")
     for sync in found.syncs[:5]:
         call = f", longest in {sync.call}()" if sync.call else ""
         cost = f"{sync.per_step:.3g} a step, waiting {milliseconds(sync.wait_ms)} ms"
@@ -109,13 +110,13 @@ def _short(file: str) -> str:
 
 def remarks(report: Report) -> list[str]:
     lines = [f"Note: {note}." for note in report.notes]
-    if loader := report.prefetch:
-        line = f"prefetch: {loader.empty:,} of {loader.batches:,} batches were not ready; "
-        line += f"each took {milliseconds(loader.fetch_ms)} ms to fetch"
-        if loader.bytes:
+    if fetched := report.prefetch:
+        line = f"prefetch: {fetched.empty:,} of {fetched.batches:,} batches were not ready; "
+        line += f"each took {milliseconds(fetched.fetch_ms)} ms to fetch"
+        if fetched.bytes:
             line += (
-                f", {milliseconds(loader.staging_ms)} to stage and {milliseconds(loader.copy_ms)} "
-                f"to copy ({loader.bytes / 1e6:.3g} MB)"
+                f", {milliseconds(fetched.staging_ms)} to stage and "
+                f"{milliseconds(fetched.copy_ms)} to copy ({fetched.bytes / 1e6:.3g} MB)"
             )
         lines.insert(0, line + ".")
     return lines
@@ -127,12 +128,18 @@ def report(report: Report) -> str:
     blocks.append(paragraphs(verdict(report)))
     if report.diagnosis.idle_by_line:
         blocks.append(table(line_rows(report, 5), left=(1, 2, 3)))
+    if report.loader and loader.matters(report):
+        blocks.append(
+            f"{table(loader.stage_rows(report.loader))}\n{paragraphs([loader.workers(report.loader)])}"
+        )
     blocks += [paragraphs(run.pace(report)), paragraphs(remarks(report))]
     return "\n\n".join(block for block in blocks if block)
 
 
 def winner(result: Comparison) -> str:
     ran = [entry for entry in result.entries if entry.error is None]
+    if any(entry.change is None for entry in ran):
+        return "No ranking"
     if len(ran) > 1 and all(entry.within_noise for entry in ran):
         return "No clear winner"
     return f"Fastest: {result.best.label}"
@@ -146,6 +153,8 @@ def comparison_rows(result: Comparison) -> list[list[str]]:
             verdict = f"failed: {entry.error}"
         elif entry.label == result.reference:
             verdict = "-"
+        elif entry.change is None:
+            verdict = "not comparable"
         elif entry.within_noise:
             verdict = f"{entry.change:+.1%}, within the noise"
         else:
@@ -156,5 +165,25 @@ def comparison_rows(result: Comparison) -> list[list[str]]:
     return rows
 
 
+def difference_rows(result: Comparison) -> list[list[str]]:
+    labels = [entry.label for entry in result.entries]
+    return [["what differs", *labels], *map(list, result._differences)]
+
+
+def conclusions(result: Comparison) -> list[str]:
+    warnings = [f"Warning: {warning}." for warning in result._warnings]
+    return [result._advice] * bool(result._advice) + warnings
+
+
 def comparison(result: Comparison) -> str:
-    return f"{table(comparison_rows(result), (0, 4, 5, 6))}\n\n{paragraphs([winner(result) + '.'])}"
+    blocks = [table(comparison_rows(result), (0, 4, 5, 6))]
+    if result._differences:
+        heading, *rows = difference_rows(result)
+        # Values can be long, so each has a line.
+        lines = [
+            [name * (not i), label, value]
+            for name, *values in rows
+            for i, (label, value) in enumerate(zip(heading[1:], values, strict=True))
+        ]
+        blocks.append(table([[heading[0], "run", "value"], *lines], (0, 1, 2)))
+    return "\n\n".join([*blocks, paragraphs([winner(result) + ".", *conclusions(result)])])

@@ -9,10 +9,13 @@ import os
 import pkgutil
 import re
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+
+from .._util.warn import hide_this_frame
 
 if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):
     raise ImportError(
@@ -177,6 +180,76 @@ def has_made_an_optimizer(cls: type = torch.optim.Optimizer) -> bool:
 def has_workers(iterator: object) -> bool:
     """Without it a fork waits for each fetch, also where workers do the work."""
     return hasattr(iterator, "_workers")
+
+
+def wrap_iterator_making(cls: Any, wrap: Callable[[Any], Any]) -> None:
+    """Of a kind of DataLoader. Without this method, the report has no `loader`."""
+    if cls is not None and "_get_iterator" in vars(cls):
+        cls._get_iterator = wrap(cls._get_iterator)
+
+
+STATEFUL_LOADERS = "torchdata.stateful_dataloader.stateful_dataloader"
+
+
+def stateful_loader() -> Any:
+    return getattr(sys.modules[STATEFUL_LOADERS], "StatefulDataLoader", None)
+
+
+def fetcher_of(iterator: object) -> Any:
+    """What makes the batches where there are no workers. Without it there are no stages."""
+    return getattr(iterator, "_dataset_fetcher", None)
+
+
+def after_making_a_fetcher(callback: Callable[[Any], object]) -> None:
+    """For a worker, where it lasts. Without these names this raises, and there are no stages."""
+    kinds = _find("torch.utils.data.dataloader:_DatasetKind")
+    make = kinds.create_fetcher
+
+    def make_and_call_back(*args: Any, **kwargs: Any) -> Any:
+        try:
+            callback(fetcher := make(*args, **kwargs))
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+        return fetcher
+
+    kinds.create_fetcher = staticmethod(make_and_call_back)
+
+
+def as_autocast_ends(callback: Callable[[], object]) -> None:
+    """Calls back inside each outermost region. If torch changes that, the precision is not seen.
+
+    The class itself cannot be wrapped, because TorchScript compiles its source.
+    """
+    clear = torch.clear_autocast_cache
+
+    @functools.wraps(clear)
+    def call_back_and_clear() -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            callback()
+        clear()
+
+    never_compile(call_back_and_clear, nor_its_callees=True)
+    torch.clear_autocast_cache = call_back_and_clear
+
+
+def has_compiled() -> bool:
+    """Since the process began, or the compiler was reset. Without that name, it never has."""
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
+def is_compiled(thing: object) -> bool:
+    """Without these names, a compiled `Compose` is timed too, which breaks its graph."""
+    if type(thing) is types.FunctionType:
+        return "_torchdynamo_orig_callable" in vars(thing)
+    return type(thing).__name__ == "OptimizedModule"
+
+
+def has_cuda_graphs() -> bool:
+    """Without these names, only the graphs that `run` sees are known."""
+    trees = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
+    own = getattr(torch.cuda.graph, "default_capture_stream", None)
+    return own is not None or bool(getattr(trees, "tree_manager_containers", None))
 
 
 def stop_workers(iterator: object) -> None:

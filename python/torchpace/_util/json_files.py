@@ -36,6 +36,8 @@ _hints = functools.cache(typing.get_type_hints)
 
 def _build(kind: Any, data: Any, path: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return data
     if origin in (types.UnionType, typing.Union):
         return None if data is None else _build(arguments[0], data, path)
     if origin is list and isinstance(data, list):

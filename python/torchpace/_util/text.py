@@ -33,6 +33,20 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s"
 
 
+def size(count: float) -> str:
+    """Of bytes."""
+    return f"{count / 1e9:.3g} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
+
+
+def setting(value: object) -> str:
+    """A value of a report's context."""
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {setting(part)}" for name, part in value.items())
+    if isinstance(value, list):
+        return f"[{', '.join('?' if part is None else str(part) for part in value)}]"
+    return "-" if value is None else str(value)
+
+
 def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
     """Aligns columns: those in `left` to the left, the others to the right."""
     rows = [[printable(cell) for cell in row] for row in rows]

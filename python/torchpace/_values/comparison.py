@@ -1,4 +1,4 @@
-"""The result of `compare` and `sweep`: a plain value."""
+"""The result of `compare`, `sweep` and `tune`: a plain value."""
 
 import math
 import os
@@ -27,7 +27,8 @@ class Entry:
     step_ms: float | None = None
     limiting_stage: str | None = None
     bottleneck: str | None = None
-    change: float | None = None  # in throughput, against the reference: -0.1 is 10% lower
+    # In throughput, against the reference: -0.1 is 10% lower. None where it cannot be compared.
+    change: float | None = None
     within_noise: bool = True
     explained_by: str | None = None
     error: str | None = None
@@ -40,11 +41,16 @@ class Comparison:
     unit: str  # such as "samples/s"
     reference: str  # the label that changes are against
     entries: list[Entry]
+    # Each row has a name in the runs' contexts, and then each entry's value for it.
+    _differences: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
+    _warnings: tuple[str, ...] = field(default=(), compare=False)
+    _advice: str = field(default="", compare=False)
 
     @property
     def best(self) -> Entry:
-        """The entry with the highest throughput."""
-        return max(self.entries, key=lambda entry: entry.throughput or -1)
+        """The entry with the highest throughput, of those that can be compared."""
+        ranked = [entry for entry in self.entries if entry.change is not None] or self.entries
+        return max(ranked, key=lambda entry: entry.throughput or -1)
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values. A setting that JSON cannot hold appears as its repr."""

@@ -1,5 +1,6 @@
 """The report: a plain value, which needs neither torch nor the native module."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from .pace import Slowdown, SlowGroup, SlowStep
 
 _FORMAT, _VERSION = "torchpace.report", 1
 UNTIMED = "(untimed)"  # stands for the part of a step that is under no timer
+READING, DECODING, COLLATING, OTHER_STAGES = "reading", "decoding", "collating", "other"
 
 
 def whole(value: float) -> float:
@@ -56,6 +58,18 @@ class PrefetchReport:
     fetch_ms: float
     staging_ms: float
     copy_ms: float
+
+
+@dataclass(frozen=True)
+class LoaderReport:
+    """The DataLoader that feeds the steps. `stages` has the milliseconds of a batch, by name."""
+
+    num_workers: int
+    startup_ms: float  # of the workers, in a mean epoch
+    memory_bytes: int | None  # the workers' PSS
+    stages: dict[str, float]
+    _shm_bytes: int = field(default=0, repr=False)  # in use, at most
+    _asleep: float = field(default=0.0, repr=False)  # the share of a batch's time
 
 
 @dataclass(frozen=True)
@@ -174,6 +188,10 @@ class Report:
     slowdowns: list[Slowdown] = field(default_factory=list)
     _slow_groups: list[SlowGroup] = field(default_factory=list)
     _trend_ends: list[int] = field(default_factory=list)  # the numbers of its first and last steps
+    loader: LoaderReport | None = None
+    context: dict[str, Any] = field(default_factory=dict)  # what was run, and on what
+    padding: float | None = None  # the share of the tokens
+    _disturbance: float = 0.0  # the share of the time that other programs may have cost
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report(0, state["step_ms"], {}, {}, {})) | state)  # older have less
@@ -181,6 +199,24 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values: what is NaN here is None there."""
         return {"format": _FORMAT, "version": _VERSION, **json_files.dump(self)}
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """One flat row for each timer, as `pandas.DataFrame` takes them. NaN was not measured."""
+
+        def columns(side: str, times: Statistics | None) -> dict[str, float]:
+            names = ("mean", "min", "p50", "p90", "p95", "p99", "max", "sum")
+            return {f"{side}_{name}_ms": getattr(times, name, math.nan) for name in names}
+
+        return [
+            {
+                "timer": name,
+                "count": timer.count,
+                "share": math.nan if timer.share is None else timer.share,
+                **columns("host", timer.host_ms),
+                **columns("device", timer.device_ms),
+            }
+            for name, timer in self.timers.items()
+        ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON, which `load` reads, or as one self-contained HTML page."""

@@ -1,18 +1,18 @@
 """The next step for each verdict, in words."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..._values.report import UNTIMED
-from ..recording import Line, Recording
+from ..recording import Line
 from . import stacks
 from .budget import Budget, Part, idle_by
 from .stages import Stage
 from .syncs import SyncFinding
 
 _MOSTLY = 0.7  # of the idle time, which the named lines should hold
-_MOSTLY_WAITING = 0.5  # a loader that wants a CPU for less of its time waits for storage
-_WORTH_HIDING = 0.1  # of a step
+
+Context = Mapping[str, Any]  # the report's, so that nothing is advised that is already on
 
 RUN_MORE_STEPS = "Call torchpace.step() at the end of each step, and run 20 steps or more."
 RUN_LONGER = "The run was too short to tell more: run for a second or longer."
@@ -46,11 +46,15 @@ LOADER_USES_THE_GPU = (
 )
 
 
+def workers_may_restart(context: Context) -> bool:
+    return context.get("num_workers") != 0 and not context.get("persistent_workers")
+
+
 def where(timer: str) -> str:
     return "outside any timer" if timer == UNTIMED else f'under "{timer}"'
 
 
-def _places(parts: Sequence[Part]) -> str:
+def places(parts: Sequence[Part]) -> str:
     """As in `at train.py:42, under "log"`. It names more lines until they hold most of the time."""
     timer = next(iter(idle_by(lambda part: part.timer, parts)))
     by_line = idle_by(lambda part: stacks.users_line(part.stack), parts)
@@ -71,31 +75,7 @@ def _places(parts: Sequence[Part]) -> str:
     return words + f", {where(timer)}" * (timer != UNTIMED)
 
 
-def for_input(recording: Recording, cpu: float | None, shortfall: float) -> str:
-    """`shortfall` is how many times too slow the loader is."""
-    workers, cores = recording.workers, recording.cores
-    who = f"The loader's {workers} workers are" if workers > 1 else "The loader is"
-    if cpu is None:
-        return "Steps wait for the loader. Give it more workers, until batches are ready in time."
-    if cpu < _MOSTLY_WAITING:
-        return (
-            f"{who} off the CPU {1 - cpu:.0%} of the time, so it waits on storage. Pack the "
-            "raw samples with torchpace.shards.pack() and shuffle=True, or add workers."
-        )
-    # Workers beyond the cores only take turns.
-    needed = math.ceil(max(min(workers, cores), 1) * shortfall)
-    if needed < cores:
-        fix = f"Raise num_workers from {workers} to {max(needed, workers + 1)}."
-    else:
-        first = f"raise num_workers to {cores}, and " * (workers < cores)
-        fix = (
-            f"Keeping up takes about {needed + 1} cores and this process has {cores}: {first}make "
-            "decoding and transforms cheaper, or get more cores."
-        )
-    return f"{who} short of CPU: busy {min(cpu, 1):.0%} of the time. {fix}"
-
-
-def _fix_for(found: SyncFinding) -> str:
+def _fix_for(found: SyncFinding, context: Context) -> str:
     inside = found.inside
     if found.kind == "free":
         return "Freeing memory waits for the GPU: drop empty_cache(), or use less memory"
@@ -105,6 +85,10 @@ def _fix_for(found: SyncFinding) -> str:
         return f"It is inside {inside.function}(): call that less often, or see its options"
     if found.sync.call in ("nonzero", "unique", "masked_select"):
         return "The result's shape depends on the data: keep the shape, and use a mask"
+    if found.kind == "to_device" and context.get("prefetch"):
+        return (
+            "It copies what is no part of a batch: put that in the batch, or keep it on the device"
+        )
     return {
         "to_device": "Copy batches with torchpace.prefetch(), and keep constants on the device",
         "to_host": "Pass the tensor to torchpace.meter() instead of reading it",
@@ -112,12 +96,12 @@ def _fix_for(found: SyncFinding) -> str:
     }[found.kind]
 
 
-def for_sync(syncs: Sequence[SyncFinding]) -> str:
+def for_sync(syncs: Sequence[SyncFinding], context: Context) -> str:
     draining = sorted((each for each in syncs if each.draining_ms), key=lambda s: -s.draining_ms)
     if not draining:
         return "A sync keeps the host from working ahead of the GPU. Remove it."
     first = draining[0]
-    fix = _fix_for(first)
+    fix = _fix_for(first, context)
     others = ", and remove the other syncs too" * (len(draining) > 1)
     return (
         f"The sync at {first.sync.file}:{first.sync.line} keeps the host from working ahead of the "
@@ -134,48 +118,59 @@ def for_copies(budget: Budget, syncs: Sequence[SyncFinding], kind: str) -> str:
     )
 
 
-def for_launch(parts: Sequence[Part]) -> str:
-    return (
-        f"Kernels finish faster than the host launches them, {_places(parts)}. Capture them in a "
-        'CUDA graph, as torch.compile(mode="reduce-overhead") does.'
-    )
+def for_launch(parts: Sequence[Part], context: Context) -> str:
+    fix = 'Capture them in a CUDA graph, as torch.compile(mode="reduce-overhead") does.'
+    if context.get("cuda_graphs"):
+        fix = "These are outside the run's CUDA graphs: capture them too, or use a larger batch."
+    elif context.get("compiled"):
+        fix = 'Have the compiler capture them in a CUDA graph, with mode="reduce-overhead".'
+    return f"Kernels finish faster than the host launches them, {places(parts)}. {fix}"
 
 
 def for_host(parts: Sequence[Part], waiter: str = "The GPU") -> str:
     return (
-        f"{waiter} waits for host work {_places(parts)}. Do that work rarely, or in another thread "
+        f"{waiter} waits for host work {places(parts)}. Do that work rarely, or in another thread "
         "or process."
     )
 
 
-def for_communication(budget: Budget) -> str:
+def for_communication(budget: Budget, context: Context) -> str:
     if budget.stalled_ms("communication") >= budget.idle_ms("communication"):
         place = where(budget.most_stalled_timer("communication"))
     else:
-        place = _places(budget.of("communication"))
+        place = places(budget.of("communication"))
+    halve = ", or reduce them in bfloat16" * (
+        context.get("precision") not in ("bfloat16", "float16")
+    )
     return (
         f"Computing stands still for collectives {place}. If all_ranks=True finds no straggler, "
-        "overlap them with computing or communicate less: accumulate gradients under no_sync(), or "
-        "reduce them in bfloat16."
+        "overlap them with computing or communicate less: accumulate gradients under no_sync()"
+        f"{halve}."
     )
 
 
-def for_compute(stages: dict[str, Stage]) -> str:
+def _less_work(context: Context) -> str:
+    precision, is_compiled = context.get("precision"), context.get("compiled")
+    untried = ["torch.compile"] * (not is_compiled)
+    if precision is None:  # no autocast ran, and the weights were not seen
+        untried.append("mixed precision if the weights are float32")
+    elif "16" not in precision:
+        untried.insert(0, "mixed precision")
+    if not untried:
+        return "The model is compiled and in 16 bits, so what is left is a smaller model or input."
+    return f"Only less work for it will help: try {' or '.join(untried)}."
+
+
+def for_compute(stages: dict[str, Stage], context: Context, fix: str = "") -> str:
     timer = max(stages, key=lambda name: stages[name].device, default=UNTIMED)
-    return (
-        f"The GPU is kept busy, mostly {where(timer)}. Only less work for it will help: try mixed "
-        "precision or torch.compile."
-    )
+    return f"The GPU is kept busy, mostly {where(timer)}. {fix or _less_work(context)}"
 
 
-def compute_on_a_cpu(budget: Budget) -> str:
+def compute_on_a_cpu(budget: Budget, fix: str) -> str:
     computing, loading = (budget.host_ms(cause) / budget.step_ms for cause in ("compute", "input"))
-    hide = "More workers or prefetch() can hide the input. Beyond that, only" * (
-        loading > _WORTH_HIDING
-    )
     return (
         f"No GPU was used. The CPU computes for {computing:.0%} of a step, and input takes "
-        f"{loading:.0%}. {hide or 'Only'} less work or a faster device will help."
+        f"{loading:.0%}. {fix or 'Only less work or a faster device will help.'}"
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..._values.report import Report
 from ..inputs import input_timers
 from ..recording import Recording
-from . import advice
+from . import advice, padding
 from .findings import Findings
 
 _FEWEST_STEPS = 20
@@ -59,11 +59,22 @@ def _of_the_input(report: Report, findings: Findings) -> Iterator[str]:
     outermost = [name for name in inputs if not any(name.startswith(f"{x}/") for x in inputs)]
     share = sum(report.timers[name].share or 0 for name in outermost if name in report.timers)
     if share > usual + _WORTH_SAYING and findings.diagnosis.bottleneck != "input":
+        fix = ". If the rest is at each epoch's start, try persistent_workers=True"
         yield (
-            f"input takes {share:.0%} of the run but {usual:.0%} of its latest steady steps. If "
-            "the rest is at each epoch's start, try persistent_workers=True"
+            f"input takes {share:.0%} of the run but {usual:.0%} of its latest steady steps"
+            + fix * advice.workers_may_restart(report.context)
         )
 
 
+def _of_padding(recording: Recording, findings: Findings) -> Iterator[str]:
+    found = recording.padding
+    if found and found.share >= padding.HEAVY and findings.diagnosis.bottleneck != "compute":
+        yield padding.advice(found).removesuffix(".")
+
+
 def caveats(report: Report, recording: Recording, findings: Findings) -> list[str]:
-    return [*_of_the_gauge(recording, findings), *_of_the_input(report, findings)]
+    return [
+        *_of_the_gauge(recording, findings),
+        *_of_the_input(report, findings),
+        *_of_padding(recording, findings),
+    ]

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from ..._values.report import Diagnosis, IdleLine, IdleStack
+from ..loader.model import Setting
 from ..recording import Recording, Stack, Tally
 from . import advice, budget, stacks, steady
 from .budget import Budget, idle_by
@@ -27,6 +28,7 @@ class Findings:
     counted: Tally | None = None  # None where the verdict does not rest on the gauge
     left_out: Tally = field(default_factory=Tally)
     stacks: list[IdleStack] = field(default_factory=list)
+    setting: Setting | None = None  # the loader's, where that is the advice
 
     @property
     def communicating_timers(self) -> set[str]:
@@ -94,8 +96,9 @@ def diagnose(recording: Recording) -> Findings:
     by_line = idle_by(lambda part: stacks.users_line(part.stack), idle)
     by_stack = idle_by(lambda part: _outline(part.stack) or None, idle)
     knows_communication = counted and spent.sees_communication and not recording.unseen_device
+    verdict = decide(evidence)
     diagnosis = Diagnosis(
-        *decide(evidence),
+        *verdict[:3],
         idle_ms=min(sum(by_timer.values()), spent.step_ms) if spent.on_gpu else None,
         idle_by_timer={timer: ms for timer, ms in by_timer.items() if ms > least_ms},
         syncs=[found.sync for found in syncs],
@@ -107,4 +110,5 @@ def diagnose(recording: Recording) -> Findings:
         communication_ms=spent.communication_ms if knows_communication else None,
     )
     drawn = [IdleStack(list(frames), ms) for frames, ms in by_stack.items()][:_MOST_STACKS]
-    return Findings(diagnosis, stages, spent, counted, left_out, drawn if by_line else [])
+    drawn = drawn if by_line else []
+    return Findings(diagnosis, stages, spent, counted, left_out, drawn, verdict.setting)

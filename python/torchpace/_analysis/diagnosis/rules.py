@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..loader.model import Setting
 from ..recording import Recording
-from . import advice, stacks
+from . import advice, feeding, padding, stacks
 from .budget import Budget, Part, idle_by
 from .stages import Stage
 from .syncs import SyncFinding
@@ -18,6 +19,7 @@ _A_FULL_LINK = 0.8  # copies that take longer cannot hide behind the step
 _AN_UNUSED_STREAM = 0.5  # idle for longer, while most launches go to another
 # A CPU that loads or logs does not stand idle, so there it takes more.
 _WORTH_FIXING_ON_A_CPU = {"input": 0.25, "host": 0.15, "communication": 0.15}
+_WORTH_NAMING_ON_A_CPU = 0.1  # input
 _COMPUTING_ON_A_CPU = 0.6
 _MOSTLY_LAUNCHING = 0.75
 
@@ -31,11 +33,12 @@ class Verdict(NamedTuple):
     bottleneck: str
     advice: str
     predicted_step_ms: float | None = None
+    setting: Setting | None = None  # the loader's, where that is the advice
 
 
 class Fix(NamedTuple):
     bottleneck: str
-    advice: str
+    advice: str  # empty where it is to feed the GPU faster
     step_ms: float
     lost_ms: float  # of the GPU's time, now
 
@@ -64,32 +67,16 @@ def _step_without(budget: Budget, gone: Sequence[Part]) -> float:
     return max(budget.step_ms - saved_ms, budget.gpu_ms + serial_ms(budget.parts) - serial_ms(gone))
 
 
-def _loads_beside(evidence: Evidence) -> bool:
-    """Whether batches come from workers or a thread, so that training only waits for them."""
-    waits = any(stacks.waits_for_a_batch(part.stack) for part in evidence.budget.of("input"))
-    return (
-        waits
-        or evidence.recording.loader_cpu is not None
-        or evidence.recording.prefetch_fetch_ms > 0
-    )
-
-
-def _input_advice(evidence: Evidence, predicted_ms: float) -> str:
-    recording, budget = evidence.recording, evidence.budget
-    parts, cpu = budget.of("input"), recording.loader_cpu
-    # A loader that runs beside training takes the whole step for a batch; any other, its wait.
-    batch_ms = budget.step_ms if _loads_beside(evidence) else budget.host_ms("input")
-    if not _loads_beside(evidence) and batch_ms and any(part.stack for part in parts):
-        cpu = 1 - sum(part.ms for part in parts if part.is_asleep) / batch_ms
-    return advice.for_input(
-        recording, cpu, batch_ms / max(predicted_ms, _SHORTEST_STEP * budget.step_ms)
-    )
+def _feed_it(evidence: Evidence, fed_ms: float) -> Verdict:
+    """`fed_ms` is the step if batches were always ready, which the advice may not reach."""
+    remedy = feeding.remedy(evidence.recording, evidence.budget, fed_ms)
+    return Verdict("input", remedy.advice, remedy.step_ms, remedy.setting)
 
 
 def _loaders_pace_ms(evidence: Evidence) -> float:
     """No fix of something else makes a step quicker than the loader that runs beside it."""
     recording, budget = evidence.recording, evidence.budget
-    if not _loads_beside(evidence):
+    if not feeding.loads_beside(recording, budget):
         return recording.prefetch_fetch_ms
     parts = budget.of("input")
     starved_ms = sum(p.idle_ms for p in parts if p.is_asleep and not stacks.is_unpickling(p.stack))
@@ -102,16 +89,18 @@ def _loaders_pace_ms(evidence: Evidence) -> float:
 
 def _fixes(evidence: Evidence) -> Iterator[Fix]:
     """Each change that the user could make, and the step that it would give."""
-    budget = evidence.budget
+    budget, context = evidence.budget, evidence.recording.context
     step_ms, gpu_ms, host_ms = budget.step_ms, budget.gpu_ms, budget.host_ms(*_HOST_WORK)
     if lost_ms := budget.idle_ms("input"):
         # What the GPU's backlog covers of the loader's time, a sync would wait for in its place.
         is_covered = budget.syncs_each_step
         after = step_ms - lost_ms if is_covered else _step_without(budget, budget.of("input"))
-        yield Fix("input", _input_advice(evidence, after), after, lost_ms)
+        yield Fix("input", "", after, lost_ms)
     if lost_ms := budget.idle_ms("launch"):
         parts = budget.of("launch")
-        yield Fix("launch", advice.for_launch(parts), _step_without(budget, parts), lost_ms)
+        yield Fix(
+            "launch", advice.for_launch(parts, context), _step_without(budget, parts), lost_ms
+        )
     if lost_ms := budget.idle_ms("host"):
         blamed = {stacks.users_line(part.stack) for part in budget.of("host") if part.idle_ms}
         parts = [part for part in budget.of("host") if stacks.users_line(part.stack) in blamed]
@@ -119,10 +108,13 @@ def _fixes(evidence: Evidence) -> Iterator[Fix]:
     if budget.draining_ms:  # it wins a tie, since without it the other causes would be hidden
         after = max(gpu_ms, step_ms - budget.draining_ms)
         yield Fix(
-            "sync", advice.for_sync(evidence.syncs), after, step_ms - after + _A_TIE * step_ms
+            "sync",
+            advice.for_sync(evidence.syncs, context),
+            after,
+            step_ms - after + _A_TIE * step_ms,
         )
     if lost_ms := budget.communication_ms:
-        words = advice.for_communication(budget)
+        words = advice.for_communication(budget, context)
         yield Fix("communication", words, min(max(step_ms - lost_ms, host_ms), step_ms), lost_ms)
     yield from _fixes_of_copies(evidence)
 
@@ -171,6 +163,13 @@ def _keeps_up_with_close_launches(evidence: Evidence) -> bool:
     )
 
 
+def _less_padding(evidence: Evidence) -> tuple[str, float]:
+    found, budget = evidence.recording.padding, evidence.budget
+    if found is None or found.share < padding.HEAVY:
+        return "", budget.step_ms
+    return padding.advice(found), padding.step_ms(found, budget, evidence.stages)
+
+
 def _the_gpu_is_busy(evidence: Evidence) -> Verdict | None:
     budget = evidence.budget
     lost_ms = budget.idle_ms() + budget.stalled_ms()
@@ -178,10 +177,13 @@ def _the_gpu_is_busy(evidence: Evidence) -> Verdict | None:
         return None
     if _keeps_up_with_close_launches(evidence):
         parts = [part._replace(idle_ms=part.ms) for part in budget.of("launch")]
-        return Verdict("launch", f"{advice.for_launch(parts)} {advice.GAPS_ARE_HIDDEN}")
+        words = advice.for_launch(parts, evidence.recording.context)
+        return Verdict("launch", f"{words} {advice.GAPS_ARE_HIDDEN}")
     if not budget.sees_communication:
         return Verdict("undetermined", f"{advice.BUSY_OR_COMMUNICATING} {evidence.why_unknown}")
-    return Verdict("compute", advice.for_compute(evidence.stages), budget.step_ms)
+    fix, after = _less_padding(evidence)
+    words = advice.for_compute(evidence.stages, evidence.recording.context, fix)
+    return Verdict("compute", words, after)
 
 
 def _training_is_on_another_stream(evidence: Evidence) -> Verdict | None:
@@ -216,14 +218,23 @@ def _the_best_fix(evidence: Evidence) -> Verdict | None:
         return None
     fix = best(fixes, lambda fix: fix.step_ms)
     if after(fix) <= fix.step_ms:
-        return Verdict(fix.bottleneck, fix.advice, fix.step_ms)
+        return Verdict(*fix[:3]) if fix.advice else _feed_it(evidence, fix.step_ms)
     fed_ms = min([step_ms, *(each.step_ms for each in fixes if each.bottleneck == "input")])
     if after(fix) < min(fed_ms, (1 - WORTH_FIXING) * step_ms):
         return Verdict(fix.bottleneck, f"{fix.advice} {advice.LOADER_IS_NEXT}", after(fix))
-    words = _input_advice(evidence, fed_ms)
+    verdict = _feed_it(evidence, fed_ms)
     if fix.step_ms < fed_ms - _A_TIE * step_ms:
-        words += " " + advice.for_next_cause(fix.bottleneck)
-    return Verdict("input", words, fed_ms)
+        return verdict._replace(advice=f"{verdict.advice} {advice.for_next_cause(fix.bottleneck)}")
+    return verdict
+
+
+def _computing_on_a_cpu(evidence: Evidence) -> Verdict:
+    budget, loader = evidence.budget, evidence.recording.loader
+    fix, after = _less_padding(evidence)
+    if not fix and budget.host_ms("input") > _WORTH_NAMING_ON_A_CPU * budget.step_ms:
+        stages = feeding.stages_in_words(loader) if loader else ""
+        fix = f"{stages} Beyond the input, only less work or a faster device will help.".lstrip()
+    return Verdict("compute", advice.compute_on_a_cpu(budget, fix), after)
 
 
 def _on_a_cpu(evidence: Evidence) -> Verdict | None:
@@ -235,14 +246,14 @@ def _on_a_cpu(evidence: Evidence) -> Verdict | None:
         words = advice.for_host_times(shares["input"])
         return Verdict("undetermined", f"{words} {evidence.why_unknown}")
     if not large and 1 - sum(shares.values()) >= _COMPUTING_ON_A_CPU:
-        return Verdict("compute", advice.compute_on_a_cpu(budget), step_ms)
+        return _computing_on_a_cpu(evidence)
     cause = max(large or shares, key=shares.__getitem__)
     after = max(step_ms * (1 - shares[cause]), 0.0)
     if cause == "input":
-        return Verdict(cause, _input_advice(evidence, after), after)
+        return _feed_it(evidence, after)
     if cause == "host":
         return Verdict(cause, advice.for_host(budget.of("host"), waiter="Computing"), after)
-    return Verdict(cause, advice.for_communication(budget), after)
+    return Verdict(cause, advice.for_communication(budget, evidence.recording.context), after)
 
 
 def _the_device_is_unseen(evidence: Evidence) -> Verdict | None:

@@ -14,7 +14,7 @@ from ..._values.pace import (
     SlowGroup,
 )
 from ..._values.report import Report
-from ..diagnosis.advice import where
+from ..diagnosis.advice import where, workers_may_restart
 from ..diagnosis.rules import WORTH_FIXING
 from ..inputs import input_timers
 
@@ -42,10 +42,11 @@ class _Cost(NamedTuple):
     fix: str
 
 
-def _of_a_group(group: SlowGroup, inputs: set[str]) -> _Cost:
+def _of_a_group(group: SlowGroup, report: Report) -> _Cost:
     worst = group.worst
     fix = _FOR_CAUSES.get(worst.cause or "", "")
-    if not fix and group.period == EACH_EPOCH and worst.timer in inputs:
+    begins_epochs = group.period == EACH_EPOCH and worst.timer in input_timers(report.timers)
+    if not fix and begins_epochs and workers_may_restart(report.context):
         fix = "give the loader persistent_workers=True"
     if group.steps == 1:
         return _Cost(group.lost_s, f"A stall at step {worst.step} {where(worst.timer)} takes", fix)
@@ -59,11 +60,17 @@ def _is_rare(group: SlowGroup, report: Report) -> bool:
     return is_rare and not is_a_pause
 
 
-def advice_with_lead(report: Report) -> str:
-    found, step, inputs = report.diagnosis, report.step_ms, input_timers(report.timers)
+def advice_with_lead(report: Report, explains_input: bool) -> str:
+    """`explains_input` says that the advice has been worked out from inside the loader."""
+    found, step = report.diagnosis, report.step_ms
     if not step.count:
         return found.advice
-    stalls = [_of_a_group(g, inputs) for g in report._slow_groups if _is_rare(g, report)]
+    explained = input_timers(report.timers) if explains_input else set()
+    stalls = [
+        _of_a_group(group, report)
+        for group in report._slow_groups
+        if _is_rare(group, report) and (group.worst.cause or group.worst.timer not in explained)
+    ]
     pauses = [
         _Cost(seconds, f'The pause "{name}" takes', _FOR_PAUSES.get(name, ""))
         for name, seconds in report.wall_s.items()

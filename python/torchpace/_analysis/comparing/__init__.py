@@ -1,0 +1,1 @@
+"""The parts of a comparison: the runs' pace and noise, and whether they did the same work."""

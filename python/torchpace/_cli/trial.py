@@ -1,0 +1,124 @@
+"""One of `tune`'s runs: `python -m torchpace._cli.trial FOLDER [run's arguments]`.
+
+It reads the setting to try from that folder, and leaves there what it has found out.
+"""
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from .._experiments.trials import FOUND, WANTED, Found, Site, Wanted
+from .._runtime.process import when_imported
+from .._util import json_files
+from . import _parser, run
+
+_SITE = "_torchpace_site"
+_REBUILDERS = ("/accelerate/", "/lightning/fabric/utilities/", "/utilities/data.py")
+
+
+def _site_of(frame: FrameType | None) -> Site:
+    """The user's line that makes a loader, and the library function that it leaves that to."""
+    from .._runtime.source_lines import describe
+
+    lines = []
+    while frame is not None:
+        lines.append(describe(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    # A subclass's constructor is the same line for all of its loaders.
+    callers = [line for line in lines if line.function != "__init__" or line.owner == "user"]
+    callers = [
+        line
+        for line in callers
+        if line.owner in ("user", "library") and "super()" not in line.source
+    ]
+    users = next((i for i, line in enumerate(callers) if line.owner == "user"), 0)
+    line, inner = (callers or lines)[users], callers[:users]
+    return Site(
+        line.file, line.number, line.source, [f"{each.file}:{each.function}" for each in inner]
+    )
+
+
+class _Changes:
+    """Gives the setting to each loader that is made at the training loader's line."""
+
+    def __init__(self, wanted: Wanted | None) -> None:
+        self._wanted = wanted
+        self.sites: dict[int, Site] = {}  # by the id of the dataset
+
+    def install(self) -> None:
+        from torch.utils.data import DataLoader
+
+        DataLoader.__init__ = self._making(DataLoader.__init__)  # type: ignore[method-assign]
+        if self._wanted and self._wanted.setting.prefetch:
+            DataLoader.__iter__ = self._prefetching(DataLoader.__iter__)  # type: ignore[method-assign]
+
+    def _making(self, original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def make(loader: Any, *args: Any, **kwargs: Any) -> None:
+            original(loader, *args, **kwargs)
+            site, key = _site_of(sys._getframe(1)), id(loader.dataset)
+            if any(folder in call for call in site.inside[:1] for folder in _REBUILDERS):
+                site = self.sites.get(key, site)
+            self.sites[key] = vars(loader)[_SITE] = site
+            if self._wanted and site == self._wanted.site:
+                workers = (setting := self._wanted.setting).num_workers
+                ahead = (loader.prefetch_factor or 2) if workers else None
+                vars(loader).update(
+                    num_workers=workers,
+                    persistent_workers=setting.persistent_workers,
+                    prefetch_factor=ahead,
+                )
+
+        return make
+
+    def _prefetching(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        from .._prefetch import prefetch
+
+        inside: set[int] = set()
+
+        def iterate(loader: Any) -> Any:
+            if (
+                id(loader) in inside
+                or not self._wanted
+                or vars(loader).get(_SITE) != self._wanted.site
+            ):
+                return original(loader)
+            inside.add(id(loader))
+            try:
+                return iter(prefetch(loader))
+            finally:
+                inside.discard(id(loader))
+
+        return iterate
+
+
+def main(folder: Path, arguments: list[str]) -> int:
+    wanted, pid = folder / WANTED, os.getpid()
+    changes = _Changes(
+        json_files.build(Wanted, json.loads(wanted.read_bytes())) if wanted.exists() else None
+    )
+    when_imported("torch", changes.install)
+    script = run.Run(_parser().parse_args(["run", *arguments]))
+    try:
+        return script.execute()
+    finally:
+        if "torch" in sys.modules and os.getpid() == pid:
+            from .._metrics.registry import default_recorder
+
+            loader = default_recorder.loaders and default_recorder.loaders.facts()
+            advised = default_recorder.advised
+            found = Found(
+                changes.sites.get(loader.dataset_id) if loader and loader.per_step else None,
+                advised and advised.workers,
+                bool(loader and loader.epochs > 1),
+            )
+            (folder / FOUND).write_text(json.dumps(json_files.dump(found)))
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

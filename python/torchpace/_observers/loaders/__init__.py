@@ -1,0 +1,1 @@
+"""Sees inside every DataLoader, in this process and in its workers."""
