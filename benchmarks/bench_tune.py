@@ -7,6 +7,7 @@ It times steps 20 to 100 with a stopwatch. Its two best settings and the one tha
 then timed three times more, in turns, over steps 20 to 200.
 """
 
+import gc
 import itertools
 import json
 import re
@@ -31,10 +32,11 @@ class Setting(NamedTuple):
 
     def __str__(self) -> str:
         flags = ", persistent" * self.persistent_workers + ", prefetch" * self.prefetch
-        return f"{self.num_workers} workers{flags}"
+        return f"`num_workers={self.num_workers}`{flags}"
 
 
 def step_ms(kind: input_bound.Kind, folder: Path, setting: Setting, last: int) -> float:
+    gc.collect()  # or new workers inherit the iterator of a setting that has failed
     options = {"num_workers": setting.num_workers, "persistent_workers": setting.persistent_workers}
     loader = input_bound.make_loader(kind, folder, **options)
     steps = input_bound.steps(kind, tp.prefetch(loader, "cpu") if setting.prefetch else loader)

@@ -7,14 +7,12 @@ from .._auto.outputs import Outputs
 from .._util import checks
 from .run import add_script_arguments, script_of
 
-_FEWEST_STEPS = 5
-
 
 def _tune(args: argparse.Namespace) -> int:
-    from .._experiments.trials import Script
+    from .._experiments.trials import FEWEST_STEPS, Script
     from .._experiments.tune import tune
 
-    steps = checks.integer("tune", "--steps", args.steps, _FEWEST_STEPS)
+    steps = checks.integer("tune", "--steps", args.steps, FEWEST_STEPS)
     paths = Outputs("tune", None, 1, args.save).save
     comparison = tune(Script(script_of("tune", args), args.module, steps))
     print(comparison)

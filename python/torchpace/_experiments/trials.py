@@ -16,6 +16,7 @@ from .._util import json_files
 from .._values.report import Report
 
 WANTED, FOUND = "wanted.json", "found.json"  # in the folder that the two processes share
+FEWEST_STEPS = 5
 _WARM_UP = 0.2  # of the steps
 _TICK_S = 0.2
 _GRACE_S = 5.0
@@ -64,6 +65,7 @@ class Trial:
     found: Found
     report: Report | None = None
     error: str | None = None
+    steps: int = 0  # where those were too few
     output: str = ""  # the end of the script's
 
 
@@ -125,6 +127,7 @@ class Script:
                 trial.error = "it left no report"
             elif not (report := Report.load(saved)).step_ms.mean > 0:
                 trial.error = f"it made {report.steps} steps, and the first {warmup} are warm-up"
+                trial.steps = report.steps
             else:
                 trial.report = report
                 trial.found = json_files.build(Found, json.loads((folder / FOUND).read_bytes()))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from .._analysis.comparing import fairness
 from .._analysis.comparing.runs import Runs, common_rate
@@ -12,7 +12,7 @@ from .._util.text import number, paragraphs, printable
 from .._values.comparison import Comparison, Entry
 from .._values.report import Report
 from .search import candidates
-from .trials import Script, Setting, Site, Trial, Wanted
+from .trials import FEWEST_STEPS, Script, Setting, Site, Trial, Wanted
 
 _MOST_RUNS = 6
 _PATIENCE = 3  # runs in a row that gain nothing
@@ -72,7 +72,7 @@ def _conclusion(
         )
         return f"{tried}, so leave it as it is. Bottleneck: {found.bottleneck}. {found.advice}"
     change = _change(site, _setting_of(first), settings[chosen.label])
-    return f"To gain {chosen.change:.0%}, use {chosen.label}. {change}"
+    return f"To gain {chosen.change:.0%}, use {chosen.label}. No other gains clearly more. {change}"
 
 
 def tune(script: Script) -> Comparison:
@@ -86,6 +86,10 @@ def tune(script: Script) -> Comparison:
         )
     )
     first = _attempt(script, 1, None, None)
+    if first.report is None and FEWEST_STEPS <= first.steps < script.steps:
+        script = replace(script, steps=first.steps)
+        say(f"The script ends after {first.steps} steps, so runs are that long.")
+        first = _attempt(script, 1, None, None)
     if first.report is None:
         for line in first.output.splitlines()[-_SHOWN_LINES:]:
             say(printable(f"  | {line}"))

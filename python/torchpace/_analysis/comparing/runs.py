@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from ..._values.comparison import Entry
@@ -12,6 +13,7 @@ from ..inputs import input_timers
 NOISE_FLOOR = 0.02  # two runs of the same thing differ by more than their steps suggest
 _STANDARD_ERRORS = 3
 _PARTS = 8
+_NEVER_NOISE = math.log(2)
 _ENOUGH_REPEATS = 4  # to trust their spread alone
 _EXPLAINS_A_WAIT = 0.6  # work beside the step, as a share of the stage that waits
 
@@ -42,14 +44,14 @@ def _stage_times(report: Report) -> tuple[dict[str, float], dict[str, float]]:
 def _parts_ms(report: Report) -> list[float]:
     """The mean step in each part of the run but the first, which holds the start-up."""
     points = report.trend
-    size = max(len(points) // _PARTS, 1)
-    parts = [points[i : i + size] for i in range(size, len(points), size)]
-    return [ms for part in parts if (ms := statistics.fmean(p.mean_ms for p in part)) > 0]
+    edges = sorted({len(points) * i // _PARTS for i in range(1, _PARTS + 1)} - {0})
+    means = (statistics.fmean(p.mean_ms for p in points[a:b]) for a, b in pairwise(edges))
+    return [ms for ms in means if ms > 0]
 
 
-def _error(values: Sequence[float]) -> float:
-    """Of their mean, as a ratio."""
-    return statistics.stdev(map(math.log, values)) / math.sqrt(len(values)) if values[1:] else 0.0
+def _deviation(values: Sequence[float]) -> float:
+    """As a ratio."""
+    return statistics.stdev(map(math.log, values)) if values[1:] else 0.0
 
 
 class Runs:
@@ -64,12 +66,14 @@ class Runs:
         parts = [self.throughput * report.step_ms.mean / ms for ms in _parts_ms(report)]
         varying = values if values[1:] else parts
         self.spread = statistics.stdev(varying) if varying[1:] else 0.0
-        self.error = _error(varying)
-        if len(values) < _ENOUGH_REPEATS and not took_turns:
-            self.error = max(self.error, _error(parts) / math.sqrt(len(values)))
-        self.steady = (
-            statistics.harmonic_mean(parts) if parts and not values[1:] else self.throughput
-        )
+        usual = sorted(parts)[len(parts) > _PARTS / 2 :]  # without one hiccup
+        # A machine's pace drifts, so a run's parts are no better a sample of it than one would be.
+        # Only runs that follow each other closely escape that.
+        within = _deviation(usual) / (math.sqrt(len(usual) or 1) if took_turns else 1)
+        is_trusted = len(values) >= (2 if took_turns else _ENOUGH_REPEATS)
+        self.error = max(_deviation(values), within * (not is_trusted)) / math.sqrt(len(values))
+        is_alone = usual and not values[1:]
+        self.steady = statistics.harmonic_mean(usual) if is_alone else self.throughput
         self.disturbance = 0.0 if took_turns else statistics.median(r._disturbance for r in reports)
         self.path, self.beside = _stage_times(report)
 
@@ -88,11 +92,11 @@ class Runs:
         return self.path.get(stage, 0.0) / self.report.step_ms.mean / self.throughput
 
     def is_clearly_slower(self, other: "Runs") -> bool:
-        """Also without each one's start-up, and had it had the machine to itself."""
+        """Also without each one's start-up and worst hiccup, and with the machine to itself."""
         # As ratios, so that neither the order nor a fast run's large spread decides.
         loss = math.log(min(other.throughput / self.throughput, other.steady / self.steady))
         noise = max(_STANDARD_ERRORS * math.hypot(self.error, other.error), NOISE_FLOOR)
-        return loss + math.log1p(-min(self.disturbance, 0.99)) > noise
+        return loss + math.log1p(-min(self.disturbance, 0.99)) > min(noise, _NEVER_NOISE)
 
     def entry(self, label: str, setting: dict[str, Any], reference: "Runs | None") -> Entry:
         """With no reference, it has no change."""
