@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import functools
 import json
@@ -128,3 +129,17 @@ def our_threads(*wanted):
         except OSError:
             continue
     return [name for name in names if name in (wanted or ("torchpace-fetch", "torchpace-copy"))]
+
+
+@contextlib.contextmanager
+def as_under_run():
+    """Yields a list, which gets the report."""
+    from torchpace._auto.outputs import Outputs
+    from torchpace._auto.session import Session
+
+    session, reports = Session(Outputs("run", None, 50, []), prints=False), []
+    session.start()
+    try:
+        yield reports
+    finally:
+        reports.append(session.finish())

@@ -14,22 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchpace as tp
-from helpers import python
-from torchpace._auto.outputs import Outputs
-from torchpace._auto.session import Session
+from helpers import as_under_run, python
 
 DATA = torch.ones(78, 4)  # 20 batches, the last of two
-
-
-@contextlib.contextmanager
-def as_under_run():
-    """Yields a list, which gets the report."""
-    session, reports = Session(Outputs("run", None, 50, []), prints=False), []
-    session.start()
-    try:
-        yield reports
-    finally:
-        reports.append(session.finish())
 
 
 def parts(device="cpu"):

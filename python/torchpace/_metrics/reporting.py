@@ -125,6 +125,7 @@ def build_report(recorder: Recorder, wait: bool, all_ranks: bool) -> Report:
         loader=recording.loader.report() if recording.loader else None,
         context=recording.context,
         padding=recording.padding.share if recording.padding else None,
+        _predicts_a_gain=findings.predicts_a_gain,
         _disturbance=disturbance(recording),
     )
     recorder.advised = findings.setting

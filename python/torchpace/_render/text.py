@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from .._analysis.diagnosis.padding import HEAVY
 from .._util.text import milliseconds, number, paragraphs, printable, table
 from .._values.comparison import Comparison
 from .._values.report import Report
@@ -85,7 +84,7 @@ def verdict(report: Report) -> list[str]:
             f" Computing waits {milliseconds(found.communication_ms)} ms a step for collectives."
         )
     lines = [first, found.advice]
-    has_a_fix = found.bottleneck != "compute" or (report.padding or 0) >= HEAVY
+    has_a_fix = found.bottleneck != "compute" or report._predicts_a_gain
     if found.predicted_step_ms is not None and has_a_fix:
         lines.append(f"A step would then take about {milliseconds(found.predicted_step_ms)} ms.")
     for sync in found.syncs[:5]:

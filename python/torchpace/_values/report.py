@@ -191,6 +191,7 @@ class Report:
     loader: LoaderReport | None = None
     context: dict[str, Any] = field(default_factory=dict)  # what was run, and on what
     padding: float | None = None  # the share of the tokens
+    _predicts_a_gain: bool = False  # which most verdicts of `compute` do not
     _disturbance: float = 0.0  # the share of the time that other programs may have cost
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -17,6 +17,8 @@ _SHORTEST_STEP = 0.01  # of the present one
 _USUAL_START_MS = 50.0  # of forked workers, where none have been seen
 _RECEIVING_MS = 0.2  # a tensor from a worker
 _IN_FLIGHT = 3  # batches for each worker
+_USES_THREADS = 1.3  # cores that training keeps busy
+_CROWDS = 0.2  # of the cores' time
 _FREE_MEMORY = 0.8  # the share that more workers may take
 
 _PACK = "pack the raw samples with torchpace.shards.pack() and shuffle=True"
@@ -55,16 +57,19 @@ def _model_of(facts: LoaderFacts, recording: Recording, budget: Budget, fed_ms: 
     room = None
     if workers and facts.memory_bytes and recording.free_bytes is not None:
         room = workers + int(_FREE_MEMORY * recording.free_bytes * workers / facts.memory_bytes)
+    training_ms = _trainings_cpu_ms(recording, budget, 0.0 if workers else cpu_ms)
+    uses_threads = not budget.on_gpu and training_ms > _USES_THREADS * fed_ms
     return Model(
         fed_ms + receiving_ms * (not budget.on_gpu),
         cpu_ms,
         facts.asleep_ms * facts.per_step,
         recording.cores,
-        _trainings_cpu_ms(recording, budget, 0.0 if workers else cpu_ms) + receiving_ms,
+        training_ms + receiving_ms,
         (facts.epochs - 1) * facts.per_step / facts.batches,
         facts.cpu_ms + facts.asleep_ms,
         facts.startup_ms / facts.starts if facts.starts else _USUAL_START_MS,
         room,
+        recording.context.get("threads", 1) if uses_threads else 1,
     )
 
 
@@ -80,6 +85,31 @@ def _costliest(facts: LoaderFacts) -> dict[str, float]:
 def stages_in_words(facts: LoaderFacts) -> str:
     parts = " and ".join(f"{name} takes {ms:.3g}" for name, ms in _costliest(facts).items())
     return f"Of a batch's {facts.batch_ms:.3g} ms, {parts}." if parts else ""
+
+
+def _may_be_storage(stage: str) -> bool:
+    return stage == READING or " in " in stage
+
+
+def _cheaper(stages: dict[str, float]) -> str:
+    generic = f"make {' and '.join(stages)} cheaper, or do that work once before training"
+    return _FOR_STAGES.get(next(iter(stages)), generic)
+
+
+def crowding_by_workers(recording: Recording, budget: Budget) -> Remedy | None:
+    """On a CPU, workers that keep up still take their cores from training."""
+    facts, step_ms = recording.loader, budget.step_ms
+    if facts is None or not facts.workers or not (stages := _costliest(facts)):
+        return None
+    taken = facts.cpu_ms * facts.per_step / (recording.cores * step_ms)
+    if taken < _CROWDS or recording.crowding < _WORTH_CHANGING:
+        return None
+    gone = min(taken, recording.crowding) * sum(stages.values()) / facts.batch_ms
+    return Remedy(
+        f"The loader's workers keep up, but take {taken:.0%} of the cores from training. "
+        f"{stages_in_words(facts)} To free the cores, {_cheaper(stages)}.",
+        step_ms * (1 - gone),
+    )
 
 
 def _trouble(model: Model, workers: int, is_storage: bool = True) -> str:
@@ -152,14 +182,14 @@ def _for_a_dataloader(
         )
         return Remedy(f"{words} {_persistence(facts)}", min(after_ms, step_ms), then)
 
-    worst = next(iter(stages))
-    is_storage = worst == READING or " in " in worst
+    is_storage = _may_be_storage(next(iter(stages)))
     may_pack = model.waits and is_storage and facts.settings["dataset"] != "ShardDataset"
-    fix = _PACK if may_pack else _FOR_STAGES.get(worst, "")
-    fix = fix or f"make {' and '.join(stages)} cheaper, or do that work once before training"
+    fix = _PACK if may_pack else _cheaper(stages)
     words = f"{_trouble(model, now.workers, is_storage)} {stages_in_words(facts)}"
     if then.workers > now.workers:
         sentences = [words, _more_workers(model, now.workers, then.workers, step_ms)]
+        if (threads := model.threads_beside(then.workers)) < model.threads:
+            sentences.append(f"Leave them room with torch.set_num_threads({threads}).")
         sentences += [_persistence(facts)] * bool(persists)
         sentences += _cautions(facts, recording, then.workers)
         if may_pack or after_ms > (1 + _WORTH_CHANGING) * model.fed_ms:

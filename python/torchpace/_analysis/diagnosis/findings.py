@@ -31,6 +31,11 @@ class Findings:
     setting: Setting | None = None  # the loader's, where that is the advice
 
     @property
+    def predicts_a_gain(self) -> bool:
+        predicted_ms = self.diagnosis.predicted_step_ms
+        return bool(self.budget and predicted_ms and predicted_ms < self.budget.step_ms)
+
+    @property
     def communicating_timers(self) -> set[str]:
         if self.budget is None:
             return set()

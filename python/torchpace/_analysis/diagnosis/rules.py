@@ -231,6 +231,8 @@ def _the_best_fix(evidence: Evidence) -> Verdict | None:
 def _computing_on_a_cpu(evidence: Evidence) -> Verdict:
     budget, loader = evidence.budget, evidence.recording.loader
     fix, after = _less_padding(evidence)
+    if not fix and (remedy := feeding.crowding_by_workers(evidence.recording, budget)):
+        fix, after, _ = remedy
     if not fix and budget.host_ms("input") > _WORTH_NAMING_ON_A_CPU * budget.step_ms:
         stages = feeding.stages_in_words(loader) if loader else ""
         fix = f"{stages} Beyond the input, only less work or a faster device will help.".lstrip()

@@ -27,17 +27,26 @@ class Model:
     first_batch_ms: float = 0.0  # which nothing overlaps
     start_ms: float = 0.0  # of the workers
     most_workers: int | None = None  # that fit in memory
+    threads: int = 1  # that train together on the CPU
 
     @property
     def waits(self) -> bool:
         return self.asleep_ms > _MOSTLY_WAITING * (self.cpu_ms + self.asleep_ms)
+
+    def threads_beside(self, workers: int) -> int:
+        """Threads that compute together all stand still while a worker has the core of one."""
+        busy = workers * self.cpu_ms / (self.cpu_ms + self.asleep_ms or 1)
+        busy = min(busy, self.cpu_ms / (self.fed_ms or 1))
+        return max(min(self.threads, round(self.cores - busy)), 1)
 
     def step_ms(self, setting: Setting) -> float:
         load_ms = self.cpu_ms + self.asleep_ms
         if not setting.workers:
             return self.fed_ms + load_ms
         shared_ms = (self.cpu_ms + self.trainings_cpu_ms) / self.cores
-        steady_ms = max(self.fed_ms, load_ms / setting.workers, shared_ms)
+        threads = self.threads_beside(setting.workers)
+        training_ms = max(self.fed_ms, self.trainings_cpu_ms / threads * (threads < self.threads))
+        steady_ms = max(training_ms, load_ms / setting.workers, shared_ms)
         # Where the workers set the pace, their first batches are part of it.
         filling_ms = min(self.epochs * self.first_batch_ms, steady_ms - load_ms / setting.workers)
         return steady_ms + filling_ms + self.epochs * self.start_ms * (not setting.is_persistent)

@@ -1,0 +1,119 @@
+"""`run --steps` and `torchpace tune`."""
+
+import json
+import textwrap
+
+import pytest
+
+import torchpace as tp
+from helpers import ON_THE_CPU, python, torchrun
+
+pytestmark = pytest.mark.slow
+HEAD = """\
+import os, sys, time, torch
+from torch.utils.data import DataLoader
+from loaders import Samples
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+def step(ms=0):
+    model(torch.ones(1)).sum().backward()
+    time.sleep(ms / 1e3)
+    optimizer.step()
+"""
+
+
+def command(folder, body, *words, **options):
+    (folder / "train.py").write_text(HEAD + textwrap.dedent(body))
+    words = "-m", "torchpace", *words, "--save=out.json", "train.py"
+    return python(*words, cwd=folder, env=ON_THE_CPU, **options)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while True: step()",
+        "for _ in DataLoader(range(99), num_workers=1): step()",
+        "for _ in range(50): model.eval()(torch.ones(1))\n    while model.train(): step()",
+        "import torchpace\n    while True: step(), torchpace.step(), torchpace.step()",
+        "while True:\n        try: step()\n        except Exception: pass",
+    ],
+    ids=["endless", "workers", "an evaluation first", "its own steps", "catching errors"],
+)
+def test_steps_ends_the_script_cleanly(tmp_path, loop):
+    body = f"try:\n    {loop}\nfinally:\n    print('cleaned up')\nprint('went on')"
+    done = command(tmp_path, body, "run", "--steps=7")
+    assert done.stdout == "cleaned up\n" and "Traceback" not in done.stderr
+    assert tp.Report.load(tmp_path / "out.json").steps == 7
+
+
+def test_steps_ends_every_rank_and_their_reports_are_merged(tmp_path):
+    (tmp_path / "train.py").write_text(f"""{HEAD}
+torch.distributed.init_process_group("gloo")
+try:
+    while True: step()
+finally:
+    torch.distributed.destroy_process_group()
+""")
+    done = torchrun(2, "-m", "torchpace", "run", "--all-ranks", "--steps=9", tmp_path / "train.py")
+    assert "9 steps" in done.stderr and "all 2 ranks" in done.stderr
+
+
+def test_tune_finds_the_workers_survives_a_failure_and_names_the_line(tmp_path):
+    body = """
+        def start(worker):
+            assert worker < 2, "too many connections"
+        other = DataLoader(range(3))
+        loader = DataLoader(Samples(lambda x: time.sleep(0.06) or x, 999), worker_init_fn=start)
+        assert other.num_workers == 0
+        for _ in loader: step(10)
+    """
+    done = command(tmp_path, body, "tune", "--steps=20")
+    assert "several times" in done.stderr.splitlines()[0] and "Run 2 of at most 6" in done.stderr
+    entries = json.loads((tmp_path / "out.json").read_text())["entries"]
+    assert entries[0]["setting"] == {
+        "num_workers": 0,
+        "persistent_workers": False,
+        "prefetch": False,
+    }
+    assert "too many connections" in entries[1]["error"] and len(entries) <= 6
+    told = " ".join(done.stdout.split())
+    assert "train.py:14 (`loader = DataLoader(" in told and "the loader num_workers=2" in told
+
+
+def test_tune_makes_workers_persistent_under_the_hugging_face_trainer(tmp_path):
+    pytest.importorskip("transformers")
+    body = """
+        import transformers
+        class Slow(Samples):
+            pid = os.getpid()
+            def __getitem__(self, index):
+                time.sleep(0.5 * (self.pid != os.getpid()))
+                self.pid = os.getpid()
+                return {"input": torch.ones(1)}
+        model.register_forward_hook(lambda m, x, y: {"loss": y.sum()})
+        arguments = transformers.TrainingArguments(
+            "out", num_train_epochs=99, dataloader_num_workers=1, save_strategy="no", report_to=[]
+        )
+        transformers.Trainer(model, arguments, None, Slow()).train()
+    """
+    told = " ".join(command(tmp_path, body, "tune", "--steps=20").stdout.split())
+    assert "give TrainingArguments" in told and "dataloader_persistent_workers=True" in told
+
+
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [
+        ("for _ in DataLoader(range(12)): step(100)", "The loader keeps up"),
+        ("while True: step(1)", "No DataLoader feeds the steps"),
+    ],
+)
+def test_tune_stops_at_once_where_the_loader_is_no_limit(tmp_path, loop, words):
+    done = command(tmp_path, loop, "tune")
+    assert words in done.stdout and "Run 2" not in done.stderr
+
+
+def test_tune_shows_why_a_script_fails_as_written(tmp_path):
+    done = command(tmp_path, "raise KeyError('\\x1b[2Jmine')", "tune", code=2)
+    assert "fails as it is written (KeyError" in done.stderr and "\x1b" not in done.stderr
+    assert "at least 5, not 2" in command(tmp_path, "", "tune", "--steps=2", code=2).stderr
+    assert "at least 1, not 0" in command(tmp_path, "", "run", "--steps=0", code=2).stderr
