@@ -93,6 +93,7 @@ def test_workers_that_keep_up_are_not_blamed():
 
 def test_on_a_cpu_the_workers_get_cores_of_their_own():
     settings = {"num_workers": 0, "dataset": "Mine", "iterable_dataset": False}
+    settings["persistent_workers"] = False
     looks = [Look(40_000, LINE, "data"), Look(20_000, LINE, "train", "native")]
     recording = Recording(
         [],

@@ -169,7 +169,8 @@ def test_no_batch_or_seed_changes(start):
         dataset = loaders.Samples(loaders.Compose([loaders.draw]), 12)
         loader = torch.utils.data.DataLoader(dataset, 3, shuffle=True, **options)
         batches = [batch.tolist() for batch in loader]
-        result([batches, loaders.draw(0).tolist(), sys.argv[2] == "off" or bool(tp.report().loader)])
+        assert sys.argv[2] == "off" or tp.report().loader
+        result([batches, loaders.draw(0).tolist()])
     """
     assert script(source, start, "on").result == script(source, start, "off").result
 

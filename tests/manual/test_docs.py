@@ -74,6 +74,8 @@ def test_commands_run(words, tmp_path):
     report = (TESTS / "data" / "v1" / "report.json").read_text()
     files = dict.fromkeys(["trace.json.gz", "huge.json", "ranks/0.json"], json.dumps(events))
     files |= dict.fromkeys(["train.py", "package/train.py"], "import torch")
+    if words[1] == "tune":
+        files["train.py"] += "\nwhile True: torch.nn.Linear(1, 1)(torch.ones(1)).backward()"
     for name, text in (files | dict.fromkeys(["baseline.json", "new.json"], report)).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)

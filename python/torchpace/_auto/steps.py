@@ -67,8 +67,8 @@ class Steps:
         self._searched: set[int] = set()  # ids of modules, for their weights
         self._followers: set[int] = set()
         self._stepped: set[int] | None = None  # since the last backward pass, once there was one
-
         self._epoch: Epoch | None = None  # of the latest fetch
+        self._undecided = 0  # samples of what may be an evaluation's first batch
 
     def end_step_of_trainer(self, index: int, count: int) -> None:
         self.evaluations.end()
@@ -138,6 +138,9 @@ class Steps:
     def before_fetch(self, epoch: Epoch) -> None:
         is_first, is_as_before, self._epoch = not epoch.position, epoch is self._epoch, epoch
         self.evaluations.turn_to(epoch.loader, is_first, is_as_before)
+        if self._undecided:
+            self._undecided = 0
+            self._tokens.drop_latest()
         if not is_as_before:
             self.tally.turn_to_another_epoch()
         # Inside the script's own timer for its data, nothing should begin or end.
@@ -167,7 +170,18 @@ class Steps:
             if epoch.sizes.is_guess and size and self.finds_ends:
                 default_recorder.guesses.add(samples.GUESSED)
             self._count_tokens(batch, size)
+        elif not epoch.position and torch.is_grad_enabled():
+            self._undecided = epoch.sizes.of(batch, 0)
+            self._count_tokens(batch, self._undecided)
         epoch.position += 1
+
+    def _decide_batch(self) -> None:
+        """A new loader may be for training, though the model is still in eval mode."""
+        if self.evaluations.pause is None:
+            self.tally.add(self._undecided)
+        else:
+            self._tokens.drop_latest()
+        self._undecided = 0
 
     @harmless("tokens are not counted")
     def _count_tokens(self, batch: Any, size: int) -> None:
@@ -204,6 +218,8 @@ class Steps:
                 arguments, keywords = inputs
                 default_recorder.seen.add_batch({**dict(enumerate(arguments[1:])), **keywords})
                 self._count_tokens((keywords or None, *arguments[1:2]), tally.input_length)
+        if self._undecided:
+            self._decide_batch()
         if not default_recorder.seen.weights and not is_loss:
             self._note_weights(module)
 

@@ -20,6 +20,10 @@ def number(value: float | None) -> str:
     return f"{value:.4g}"
 
 
+def brief(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def milliseconds(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..._util.text import size
+from ..._util.text import brief, size
 from ..._values.report import COLLATING, DECODING, OTHER_STAGES, READING
 from ..loader.model import Model, Setting
 from ..recording import LoaderFacts, Recording
@@ -65,7 +65,7 @@ def _model_of(facts: LoaderFacts, recording: Recording, budget: Budget, fed_ms: 
         facts.asleep_ms * facts.per_step,
         recording.cores,
         training_ms + receiving_ms,
-        (facts.epochs - 1) * facts.per_step / facts.batches,
+        max(facts.epochs - 1, 0) * facts.per_step / facts.batches,
         facts.cpu_ms + facts.asleep_ms,
         facts.startup_ms / facts.starts if facts.starts else _USUAL_START_MS,
         room,
@@ -83,8 +83,8 @@ def _costliest(facts: LoaderFacts) -> dict[str, float]:
 
 
 def stages_in_words(facts: LoaderFacts) -> str:
-    parts = " and ".join(f"{name} takes {ms:.3g}" for name, ms in _costliest(facts).items())
-    return f"Of a batch's {facts.batch_ms:.3g} ms, {parts}." if parts else ""
+    parts = " and ".join(f"{name} takes {brief(ms)}" for name, ms in _costliest(facts).items())
+    return f"Of a batch's {brief(facts.batch_ms)} ms, {parts}." if parts else ""
 
 
 def _may_be_storage(stage: str) -> bool:
@@ -241,7 +241,7 @@ def remedy(recording: Recording, budget: Budget, fed_ms: float) -> Remedy:
     if fed_ms < budget.step_ms and (found := _for_a_dataloader(facts, recording, budget, fed_ms)):
         return found
     parts = budget.of("input")
-    words = f"The loader makes a batch in {facts.batch_ms:.3g} ms, which does not explain the wait."
+    words = f"A batch takes the loader {brief(facts.batch_ms)} ms, which does not explain the wait."
     if any(part.idle_ms for part in parts):
         words += f" The time goes {advice.places(parts)}."
     fix = "Remove that work from the training process"

@@ -69,7 +69,7 @@ def _decodes_lazily(stack: Stack, callees: tuple[str, ...], stage: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def stage_of(stack: Stack, callees: tuple[str, ...], section: Section, is_asleep: bool) -> str:
     """Under a timer of the user's, only transforms are stages. All else there gives ""."""
-    if not stack:
+    if not stack or (section.timer and not section.stage):  # its transform may be around the timer
         return section.stage
     is_exact = section.stage and not CONTAINER.search(section.stage)
     stage = section.stage if is_exact else _transform(stack, callees) or section.stage
