@@ -87,7 +87,7 @@ def test_tune_makes_workers_persistent_under_the_hugging_face_trainer(tmp_path):
         class Slow(Samples):
             pid = os.getpid()
             def __getitem__(self, index):
-                time.sleep(0.005 + 0.5 * (self.pid != os.getpid()))
+                time.sleep(0.5 * (self.pid != os.getpid()))
                 self.pid = os.getpid()
                 return {"input": torch.ones(1)}
         model.register_forward_hook(lambda m, x, y: time.sleep(0.06) or {"loss": y.sum()})

@@ -29,6 +29,8 @@ EVERY_STEP = [
     "cudaPointerGetAttributes",
 ]
 
+OF_A_BUSY_MACHINE = ("the verdict leaves out", "the host is crowded")
+
 
 def train():
     """All that the user is told by a loop that uses everything."""
@@ -47,7 +49,8 @@ def train():
             told.append(str(error))
         report = tp.report()
     assert all(meter.min == meter.max == 1 for meter in report.meters.values())
-    return " ".join([*told, *report.notes, *(str(warning.message) for warning in caught)])
+    notes = [note for note in report.notes if not note.startswith(OF_A_BUSY_MACHINE)]
+    return " ".join([*told, *notes, *(str(warning.message) for warning in caught)])
 
 
 @pytest.mark.parametrize("function", EVERY_STEP)

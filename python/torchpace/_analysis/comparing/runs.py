@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 from ..._values.comparison import Entry
@@ -13,6 +12,7 @@ from ..inputs import input_timers
 NOISE_FLOOR = 0.02  # two runs of the same thing differ by more than their steps suggest
 _STANDARD_ERRORS = 3
 _PARTS = 8
+_NORMAL_DEVIATION = 1.48  # in median deviations
 _NEVER_NOISE = math.log(2)
 _ENOUGH_REPEATS = 4  # to trust their spread alone
 _EXPLAINS_A_WAIT = 0.6  # work beside the step, as a share of the stage that waits
@@ -44,14 +44,22 @@ def _stage_times(report: Report) -> tuple[dict[str, float], dict[str, float]]:
 def _parts_ms(report: Report) -> list[float]:
     """The mean step in each part of the run but the first, which holds the start-up."""
     points = report.trend
-    edges = sorted({len(points) * i // _PARTS for i in range(1, _PARTS + 1)} - {0})
-    means = (statistics.fmean(p.mean_ms for p in points[a:b]) for a, b in pairwise(edges))
+    size = max(len(points) // _PARTS, 1)
+    parts = [points[i : i + size] for i in range(size, len(points), size)]
+    means = (statistics.fmean(point.mean_ms for point in part) for part in parts)
     return [ms for ms in means if ms > 0]
 
 
 def _deviation(values: Sequence[float]) -> float:
     """As a ratio."""
     return statistics.stdev(map(math.log, values)) if values[1:] else 0.0
+
+
+def _usual_deviation(values: Sequence[float]) -> float:
+    """Likewise, but stalls in under half of the values do not count."""
+    logs = list(map(math.log, values)) or [0.0]
+    middle = statistics.median(logs)
+    return _NORMAL_DEVIATION * statistics.median(abs(log - middle) for log in logs)
 
 
 class Runs:
@@ -68,11 +76,14 @@ class Runs:
         self.spread = statistics.stdev(varying) if varying[1:] else 0.0
         usual = sorted(parts)[len(parts) > _PARTS / 2 :]  # without one hiccup
         # A machine's pace drifts, so a run's parts are no better a sample of it than one would be.
-        # Only runs that follow each other closely escape that.
-        within = _deviation(usual) / (math.sqrt(len(usual) or 1) if took_turns else 1)
+        # Runs that follow each other closely escape that, and their stalls are the setting's own.
+        if took_turns:
+            within = _usual_deviation(parts) / math.sqrt(len(parts) or 1)
+        else:
+            within = _deviation(usual)
         is_trusted = len(values) >= (2 if took_turns else _ENOUGH_REPEATS)
         self.error = max(_deviation(values), within * (not is_trusted)) / math.sqrt(len(values))
-        is_alone = usual and not values[1:]
+        is_alone = usual and not (values[1:] or took_turns)
         self.steady = statistics.harmonic_mean(usual) if is_alone else self.throughput
         self.disturbance = 0.0 if took_turns else statistics.median(r._disturbance for r in reports)
         self.path, self.beside = _stage_times(report)
