@@ -39,13 +39,14 @@ function(add_extension name)
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
-add_extension(_native device/* frames/* gauge/* loader/* metrics/* prefetch/* ops/*
+add_extension(_native device/* frames/* gauge/* loader/* metrics/* prefetch/* publish/* ops/*
               interpreter/* bindings/module bindings/registry bindings/recording
-              bindings/timers_and_meters bindings/ledger bindings/loader bindings/prefetch)
+              bindings/timers_and_meters bindings/ledger bindings/loader bindings/prefetch
+              bindings/publish)
 target_include_directories(_native SYSTEM PRIVATE ${TORCH_DIR}/include ${CUDA_INCLUDE_DIRS})
 target_compile_definitions(_native PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # No rpath: `import torch` has loaded this library by the time the module is.
-target_link_libraries(_native PRIVATE ${TORCH_DIR}/lib/libtorch_cpu.so)
+target_link_libraries(_native PRIVATE ${TORCH_DIR}/lib/libtorch_cpu.so rt)
 
 add_extension(_stats metrics/stats bindings/stats)
 

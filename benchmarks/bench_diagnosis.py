@@ -95,6 +95,7 @@ def known_loops(is_contended: bool) -> Iterator[Outcome]:
                 registry, idle_ms = loops.run(loop)
             report = registry.report()
             if not is_contended:
+                recorder_of(registry).surroundings.look()
                 RECORDINGS.append([loop.truth, recording_of(recorder_of(registry))])
             del registry  # or the gauge would go on looking
             after_ms = loops.steady_ms(loops.run(loop.fixed(), sample=False)[0].report())

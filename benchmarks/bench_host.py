@@ -1,9 +1,7 @@
 """Timers and meters without a GPU.
 
 Each figure is the time of one call in a loop of 200,000, over 15 rounds. The timer's includes its
-statistics; the peer's leaves its list unread. Both peers are plain Python, written here. Merging
-uses 1,024 states of 10 timers and 5 meters with 2,000 log-normal values each, and covers decoding,
-merging and building the report, but not the network.
+statistics; the peer's leaves its list unread. Both peers are plain Python, written here.
 """
 
 import random
@@ -11,8 +9,6 @@ import time
 
 import torchpace as tp
 from harness import emit, interleaved, listed, seconds, show
-from torchpace._analysis.summarize import merge_ranks
-from torchpace._metrics import gather
 from torchpace.meters import AverageMeter
 
 CALLS = 200_000
@@ -79,36 +75,7 @@ def meter_cost() -> None:
         )
 
 
-def merge_cost() -> None:
-    def one_rank() -> bytes:
-        registry = tp.Registry()
-        for name in range(25):
-            for _ in range(2000):
-                registry.meter(str(name)).update(random.lognormvariate(2, 0.3))
-        state = registry.state_dict()
-        stats = list(state["meters"].values())
-        state["meters"] = {f"meter{i}": stats.pop() for i in range(5)}
-        state["timers"] = {
-            f"train/timer{i}": {"host": stats.pop(), "device": stats.pop(), "in_steps": [1, 1]}
-            for i in range(10)
-        }
-        state["findings"] = {
-            "diagnosis": registry.report().to_dict()["diagnosis"],
-            "stages": {name: {"ms": random.random(), "waits": False} for name in state["timers"]},
-        }
-        return gather.encode(state)
-
-    states = [one_rank() for _ in range(1024)]
-
-    def merge() -> None:
-        merge_ranks([gather.decode(state) for state in states])
-
-    took = interleaved({"merge": seconds(merge)}, 3)["merge"]
-    emit("Merging 1,024 ranks", show(took), "", f"{sum(map(len, states)) / 1024:,.0f} bytes a rank")
-
-
 if __name__ == "__main__":
     random.seed(0)
     timer_cost()
     meter_cost()
-    merge_cost()

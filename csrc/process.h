@@ -20,13 +20,14 @@ inline void at_exit(Handler handler) { std::atexit(handler); }
 
 // Signals are for the user's threads, so this one starts with all blocked. False if it cannot
 // start.
-inline bool start_detached_thread(Handler body) {
+template <typename Body>
+bool start_detached_thread(Body body) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   bool has_started = true;
   try {
-    std::thread(body).detach();
+    std::thread(std::move(body)).detach();
   } catch (const std::system_error&) {
     has_started = false;
   }

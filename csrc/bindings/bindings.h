@@ -16,6 +16,7 @@ void bind_recording(py::module_& module, py::class_<Registry>& registry);
 void bind_ledger(py::module_& module, py::class_<Registry>& registry);
 void bind_timers_and_meters(py::module_& module);
 void bind_loader(py::module_& module);
+void bind_publish(py::module_& module);
 void bind_prefetch(py::module_& module);
 
 py::object to_python(const metrics::MeterTotals& totals);

@@ -10,5 +10,6 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_registry(module);
   bindings::bind_timers_and_meters(module);
   bindings::bind_loader(module);
+  bindings::bind_publish(module);
   bindings::bind_prefetch(module);
 }

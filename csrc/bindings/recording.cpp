@@ -71,6 +71,8 @@ py::object read_gauge(const Registry& self) {
   for (const auto& step : reading.slowest) {
     slowest[py::int_(step.position)] = tally_of(step.tally, timers);
   }
+  py::list close_ups;
+  for (const auto& step : reading.close_ups) close_ups.append(tally_of(step, timers));
   py::object stream = py::none();
   if (view.stream) {
     stream = recorded("WatchedStream")(
@@ -80,7 +82,8 @@ py::object read_gauge(const Registry& self) {
         "has_nccl_taps"_a = view.taps.nccl);
   }
   return recorded("Reading")("usual"_a = tally_of(reading.usual, timers), "slowest"_a = slowest,
-                             "unseen_steps"_a = reading.unseen_steps, "stream"_a = stream);
+                             "unseen_steps"_a = reading.unseen_steps, "stream"_a = stream,
+                             "close_ups"_a = close_ups);
 }
 
 // A file's name need not be valid Unicode.

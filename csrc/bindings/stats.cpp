@@ -21,6 +21,8 @@ PYBIND11_MODULE(_stats, module) {
       .def_readonly("max", &Stats::max)
       .def_readonly("nonfinite", &Stats::nonfinite)
       .def_property_readonly("mean", &Stats::mean)
+      .def(py::init(&Stats::unpacked))
+      .def("packed", &Stats::packed)
       .def("add", &Stats::add)
       .def("merge", &Stats::merge)
       .def("percentile", &Stats::percentile)

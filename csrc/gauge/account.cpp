@@ -16,6 +16,17 @@ constexpr Ns kMaxUncounted = 100'000'000;
 constexpr int64_t kFullyTimedSteps = 32;
 constexpr int64_t kMaxStallWeight = 64;
 
+constexpr size_t kCloseUps = 48;
+constexpr int64_t kLooksForACloseUp = 16;
+
+Tally waits_in(const Tally& step) {
+  Tally waits{.steps = 1, .stall_steps = step.stall_steps, .stalls = step.stalls};
+  for (const auto& [look, ms] : step.looks) {
+    if (look.host == Host::kAsleep || look.host == Host::kCommunicating) waits.looks[look] = ms;
+  }
+  return waits;
+}
+
 Ns long_gap(double step_ms) { return std::clamp<Ns>(to_ns(step_ms / 10), 100'000, kLongGap); }
 
 }  // namespace
@@ -82,6 +93,10 @@ std::optional<Account::Step> Account::take_step(int64_t serial) {
 
 void Account::add_step(int64_t serial, Tally tally) {
   last_step_ms_ = tally.step_ms;
+  if (tally.stall_steps > 0 && (!tally.stalls.empty() || tally.look_count >= kLooksForACloseUp)) {
+    if (reading_.close_ups.size() == kCloseUps) reading_.close_ups.pop_front();
+    reading_.close_ups.push_back(waits_in(tally));
+  }
   SlowStep step{counted_++, serial, std::move(tally)};
   auto& slowest = reading_.slowest;
   if (slowest.size() < kSlowSteps) {

@@ -22,6 +22,8 @@ struct SlowStep {
 struct Reading {
   Tally usual;
   std::vector<SlowStep> slowest;
+  // The latest steps that were seen closely, each with only what may be a wait for other ranks.
+  std::deque<Tally> close_ups;
   int64_t unseen_steps = 0;
 };
 

@@ -14,6 +14,7 @@ constexpr uint64_t kCollectEvery = 8;
 constexpr size_t kCollectBudget = 32;
 
 constexpr std::string_view kCompile = "compile";  // the pause that delays a step
+constexpr std::string_view kIdle = "idle";        // as between a notebook's cells
 constexpr double kWorthAskingMs = 100;  // a thousand times what asking the allocator takes
 
 Placement placement_of_end(const Span& span) {
@@ -38,9 +39,16 @@ void Registry::push_boundary(StepClock::Boundary boundary) {
 }
 
 void Registry::show_timer(const void* task) {
-  if (task != stepping_task_) return;
+  if (task != stepping_task_ && (stepping_task_ != nullptr || !pulse_)) return;
   const Timer* timer = innermost(task);
-  gauge.set_timer(timer != nullptr ? timer->order : gauge::kNoTimer);
+  if (task == stepping_task_) gauge.set_timer(timer != nullptr ? timer->order : gauge::kNoTimer);
+  if (pulse_) pulse_->show(timer != nullptr ? timer->name() : std::string_view(), pause_.name);
+}
+
+std::shared_ptr<Pulse> Registry::start_pulse() {
+  if (!pulse_) pulse_ = std::make_shared<Pulse>();
+  pulse_->number(index);
+  return pulse_;
 }
 
 Timer* Registry::innermost(const void* task) {
@@ -60,6 +68,7 @@ void Registry::follow_pauses(bool ends_unknown_time) {
     is_stopped() ? signs_.resume(time) : signs_.pause(time);
   }
   pause_ = std::move(innermost);
+  if (pulse_) pulse_->show(pulse_->read().timer, pause_.name);
   push_boundary({Action::kSwitch, {}, pause_, ends_unknown_time});
 }
 
@@ -217,6 +226,7 @@ void Registry::step(std::optional<int64_t> given_index, Counts counts, const voi
       signs_.end_step(mark.host, clock.slow_steps.may_be_slow(to_ms(signs_.length(mark.host))));
   gauge.begin_step(warmup_left_ == 0 ? std::optional(serial_) : std::nullopt, mark.host,
                    mark.event ? std::optional(mark.stream) : std::nullopt);
+  if (pulse_) pulse_->step(index);
   show_timer(stepping_task_ = task);
   clock.push(std::move(boundary));
   windows.end_step(index, steps);
@@ -259,7 +269,9 @@ void Registry::restart_step() {
 
 void Registry::rest(Ns least, const void* task) {
   const bool is_between_steps = clock_started_ && !is_stopped() && innermost(task) == nullptr;
-  if (is_between_steps && is_stepping(std::this_thread::get_id())) wakes_after_ = now() + least;
+  if (!is_between_steps || !is_stepping(std::this_thread::get_id())) return;
+  wakes_after_ = now() + least;
+  if (pulse_ && least == 0) pulse_->show("", kIdle);
 }
 
 bool Registry::wake(std::thread::id thread) {

@@ -8,6 +8,7 @@
 
 #include "metrics/names.h"
 #include "metrics/open_spans.h"
+#include "metrics/pulse.h"
 #include "metrics/step_clock.h"
 
 namespace torchpace::metrics {
@@ -59,6 +60,10 @@ class Registry {
   bool has_passed(const Ticket& ticket) const;
   bool has_passed(const Ticket& ticket, const Meter& meter) const;
 
+  // Until the first call there is no pulse, and none is paid for. A forked child must drop it.
+  std::shared_ptr<Pulse> start_pulse();
+  void drop_pulse() { pulse_ = nullptr; }
+
   int64_t current_step() const { return serial_; }
   // The innermost open timer of a task, or null.
   Timer* innermost(const void* task);
@@ -102,6 +107,7 @@ class Registry {
     if (meter.order != 0) windows.add(window, meter.column, value, weight);
   }
 
+  std::shared_ptr<Pulse> pulse_;
   Lanes lanes_;
   OpenSpans open_;
   std::vector<std::pair<const Span*, std::string>> pauses_;  // the open ones, with their own names

@@ -1,9 +1,11 @@
 #include "metrics/stats.h"
 
 #include <algorithm>
+#include <charconv>
 #include <optional>
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 
 namespace torchpace::metrics {
 
@@ -28,6 +30,46 @@ Stats Stats::restored(double count, double sum, double min, double max, int64_t 
   Stats stats{.count = count, .sum = sum, .nonfinite = nonfinite};
   if (count > 0) std::tie(stats.min, stats.max) = std::pair(min, max);
   for (size_t i = 0; i < keys.size(); ++i) stats.histogram.add(keys[i], weights[i]);
+  return stats;
+}
+
+// Numbers, each followed by a space: the five fields, and for each bucket the rise of its key and
+// its weight.
+std::string Stats::packed() const {
+  std::string text;
+  const auto add = [&](auto number) {
+    std::array<char, 32> digits{};
+    text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), number).ptr) += ' ';
+  };
+  for (const double field : {count, sum, min, max}) add(field);
+  add(nonfinite);
+  int32_t last = 0;
+  histogram.for_each([&](int32_t key, double weight) {
+    add(key - std::exchange(last, key));
+    add(weight);
+  });
+  return text;
+}
+
+Stats Stats::unpacked(std::string_view text) {
+  const auto take = [&](auto& number) {
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+    if (error != std::errc() || end == text.end()) throw std::invalid_argument("cut statistics");
+    text = {end + 1, text.end()};
+  };
+  Stats head;
+  for (double* field : {&head.count, &head.sum, &head.min, &head.max}) take(*field);
+  take(head.nonfinite);
+  Stats stats = restored(head.count, head.sum, head.min, head.max, head.nonfinite, {}, {});
+  for (int64_t key = 0; !text.empty();) {
+    int32_t rise = 0;
+    double weight = 0;
+    take(rise);
+    take(weight);
+    key += rise;
+    if (std::abs(key) > Histogram::kMaxKey) throw std::invalid_argument("inconsistent statistics");
+    stats.histogram.add(static_cast<int32_t>(key), weight);
+  }
   return stats;
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <string>
 #include <vector>
 
 namespace torchpace::metrics {
@@ -61,6 +62,10 @@ struct Stats {
   // From the stored form. Throws std::invalid_argument where the parts disagree.
   static Stats restored(double count, double sum, double min, double max, int64_t nonfinite,
                         const std::vector<int32_t>& keys, const std::vector<double>& weights);
+
+  // A shorter and quicker stored form, in ASCII. `unpacked` throws as `restored` does.
+  std::string packed() const;
+  static Stats unpacked(std::string_view text);
 
   static bool accepts(double value, double weight) {
     return std::isfinite(value * weight) && weight >= 0;

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         step,
     )
     from ._prefetch import prefetch, watch
+    from ._publishing import publish
     from ._sinks.writers import ConsoleSink, JsonSink, TensorBoardSink
     from ._values.comparison import Comparison
     from ._values.report import Report
@@ -46,6 +47,7 @@ __all__ = [
     "meter",
     "meters",
     "prefetch",
+    "publish",
     "report",
     "reset",
     "shards",
@@ -60,6 +62,7 @@ _SUBMODULES = ("lightning", "meters", "shards", "trace", "transformers")
 _HOMES = {
     **dict.fromkeys(["ConsoleSink", "JsonSink", "TensorBoardSink"], "_sinks.writers"),
     **dict.fromkeys(["prefetch", "watch"], "_prefetch"),
+    "publish": "_publishing",
     "Report": "_values.report",
     "Comparison": "_values.comparison",
     "compare": "_analysis.compare",
@@ -74,7 +77,7 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'torchpace' has no attribute {name!r}")
         home = _HOMES.get(name, "_metrics.registry")
-        if home in ("_metrics.registry", "_experiments.sweep"):
+        if home in ("_metrics.registry", "_experiments.sweep", "_publishing"):
             # `torchpace run` starts as torch's import ends, and must find no module half loaded.
             _import_module("torch")
         value = globals()[name] = getattr(_import_module(f".{home}", __name__), name)

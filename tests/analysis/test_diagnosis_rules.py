@@ -9,7 +9,8 @@ import torch
 
 from helpers import TESTS
 from torchpace._analysis.diagnosis.findings import diagnose
-from torchpace._analysis.diagnosis.straggler import across_ranks, outline
+from torchpace._analysis.ranks.outline import outline
+from torchpace._analysis.ranks.straggler import across_ranks
 from torchpace._analysis.recording import (
     Line,
     Look,
@@ -206,8 +207,10 @@ def test_a_busy_gpu_is_not_called_computing_where_nccl_is_unseen():
 
 
 def verdict_of(*ranks):
-    found = [diagnose(made(*stages)) for stages in ranks]
-    return across_ranks(list(map(outline, found)))
+    """With no gauge, only a timer's name says that it may wait."""
+    recordings = [dataclasses.replace(made(*stages), reading=None) for stages in ranks]
+    found = list(map(diagnose, recordings))
+    return across_ranks(dict(enumerate(map(outline, found))), lambda r: found[r].diagnosis)[0]
 
 
 @pytest.mark.parametrize("others", [1, 3])
@@ -216,7 +219,7 @@ def test_the_ranks_that_wait_are_not_blamed(others):
     found = verdict_of(*[waiting] * others, [("data", 1), ("backward", 10), ("log", 10)])
     assert (found.bottleneck, found.predicted_step_ms) == ("straggler", pytest.approx(11))
     assert (found.straggler.rank, found.straggler.stage) == (others, "log")
-    assert verdict_of(waiting, waiting).bottleneck == "compute"
+    assert verdict_of(waiting, waiting).bottleneck == "undetermined"
 
 
 def on_a_gpu(*looks):

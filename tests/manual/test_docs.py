@@ -79,6 +79,7 @@ def test_commands_run(words, tmp_path):
     for name, text in (files | dict.fromkeys(["baseline.json", "new.json"], report)).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
+    shutil.copytree(TESTS / "data" / "v1" / "published", tmp_path / "runs" / "1234")
     done = python("-m", *words, cwd=tmp_path)
     assert "Bottleneck: " in done.stderr if words[1] == "run" else done.stdout
 

@@ -30,11 +30,12 @@ def test_one_python_file_touches_the_process(call):
 
 
 def test_one_native_file_touches_the_process():
-    calls = r"pthread_atfork|std::atexit|pthread_sigmask|sigaction"
+    calls = r"pthread_atfork|std::atexit|pthread_sigmask"
     assert files_with(calls, "csrc", ".cpp", ".h") == ["process.h"]
+    assert files_with("sigaction", "csrc", ".cpp", ".h") == ["publish/signals.cpp"]
 
 
-def test_signal_handlers_and_the_switch_interval_are_left_alone():
+def test_pythons_signal_handlers_and_the_switch_interval_are_left_alone():
     assert files_with(r"signal\.signal\(|setswitchinterval", "python/torchpace", ".py") == []
 
 

@@ -10,14 +10,15 @@ from .._values.comparison import Comparison, Entry
 from .._values.report import Report
 from .comparing import fairness
 from .comparing.runs import NOISE_FLOOR, Runs, common_rate
+from .ranks.folder import rank_files
 
 _Source = Report | str | os.PathLike[str]
 _Group = _Source | Sequence[_Source]
 
 
 def _files(path: str) -> list[str]:
-    """A folder or a pattern stands for repeats."""
-    if os.path.isdir(path):
+    """A folder or a pattern stands for repeats, unless a job has published there."""
+    if os.path.isdir(path) and not rank_files(path):
         found = glob.glob("*.json", root_dir=path) + glob.glob("*.json.gz", root_dir=path)
         if not found:
             raise ValueError(f"compare: the folder {path} has no .json report; save some there")

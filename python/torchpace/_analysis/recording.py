@@ -116,6 +116,7 @@ class Reading:
     slowest: dict[int, Tally] = field(default_factory=dict)  # single steps, by their position
     unseen_steps: int = 0
     stream: WatchedStream | None = None
+    close_ups: list[Tally] = field(default_factory=list)  # see csrc/gauge/account.h
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A registry's contents at one moment, and their stored form."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -81,12 +82,21 @@ def stats_to_state(stats: Stats) -> dict[str, Any]:
     }
 
 
+def packed_stats(stats: Stats) -> dict[str, Any]:
+    """For ranks' results, of which a reader merges thousands."""
+    return {"packed": stats.packed()}
+
+
 def stats_from_state(state: dict[str, Any]) -> Stats:
+    if "packed" in state:
+        return Stats(state["packed"])
     fields = ("count", "sum", "min", "max", "nonfinite", "keys", "weights")
     return Stats(**{name: state[name] for name in fields})
 
 
-def to_state(snapshot: Snapshot) -> dict[str, Any]:
+def to_state(
+    snapshot: Snapshot, stats_to_state: Callable[[Stats], dict[str, Any]] = stats_to_state
+) -> dict[str, Any]:
     """Only dicts, lists, strings, numbers and None, which `weights_only=True` loads."""
     return {
         "format": _FORMAT,

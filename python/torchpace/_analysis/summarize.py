@@ -2,25 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from .._stats import Stats
-from .._util import json_files
 from .._values.report import (
     PrefetchReport,
-    RankReport,
     Report,
     Statistics,
     TimerReport,
     whole,
 )
-from .diagnosis.straggler import RankFindings, across_ranks
 from .notes import describe
 from .run.ledger import added
 from .run.pace import of_ranks
-from .snapshot import LoaderTotals, Snapshot, TimerTotals, from_state
+from .snapshot import LoaderTotals, Snapshot, TimerTotals
 
 
 def statistics(parts: Iterable[Stats]) -> Statistics:
@@ -33,7 +28,7 @@ def statistics(parts: Iterable[Stats]) -> Statistics:
     return Statistics(*exact, p50, p90, p95, p99, p999, stats.nonfinite)
 
 
-def _timer(by_rank: dict[int, TimerTotals], ranks: Sequence[Snapshot]) -> TimerReport:
+def _timer(by_rank: dict[int, TimerTotals], ranks: Mapping[int, Snapshot]) -> TimerReport:
     host = statistics(timer.host for timer in by_rank.values())
     device = statistics(timer.device for timer in by_rank.values())
     on_device = device.count > 0
@@ -62,14 +57,15 @@ def _prefetch(ranks: Sequence[LoaderTotals]) -> PrefetchReport | None:
     return PrefetchReport(batches, sum(totals.empty for totals in ranks), *means)
 
 
-def summarize(ranks: Sequence[Snapshot], rank: int | None, world_size: int) -> Report:
+def summarize(by_rank: Mapping[int, Snapshot], rank: int | None, world_size: int) -> Report:
+    ranks = by_rank.values()
     timers: dict[str, dict[int, TimerTotals]] = defaultdict(dict)
     meters: dict[str, list[Stats]] = defaultdict(list)
     rates: dict[str, float] = defaultdict(float)
     skipped: Counter[str] = Counter()
     details: dict[str, str] = {}
     bad_counts: Counter[str] = Counter()
-    for position, snapshot in enumerate(ranks):
+    for position, snapshot in by_rank.items():
         for name, timer in snapshot.timers.items():
             if timer.host.count:
                 timers[name][position] = timer
@@ -90,7 +86,7 @@ def summarize(ranks: Sequence[Snapshot], rank: int | None, world_size: int) -> R
     return Report(
         steps=max(snapshot.steps for snapshot in ranks),
         step_ms=statistics(snapshot.step_ms for snapshot in ranks),
-        timers={name: _timer(by_rank, ranks) for name, by_rank in timers.items()},
+        timers={name: _timer(totals, by_rank) for name, totals in timers.items()},
         meters={name: statistics(parts) for name, parts in meters.items()},
         rates=dict(rates),
         prefetch=_prefetch([snapshot.loader for snapshot in ranks]),
@@ -103,19 +99,3 @@ def summarize(ranks: Sequence[Snapshot], rank: int | None, world_size: int) -> R
         slowdowns=pace.slowdowns,
         _slow_groups=pace.groups,
     )
-
-
-def merge_ranks(states: Sequence[dict[str, Any]]) -> Report:
-    """From each rank's state, with its `RankFindings` added as "findings"."""
-    snapshots = [from_state(state) for state in states]
-    found = [json_files.build(RankFindings, state["findings"]) for state in states]
-    ranks = [
-        RankReport(
-            snapshot.step_ms.mean,
-            findings.diagnosis.bottleneck,
-            {name: stage.ms for name, stage in findings.stages.items()},
-        )
-        for snapshot, findings in zip(snapshots, found, strict=True)
-    ]
-    report = summarize(snapshots, None, len(states))
-    return replace(report, diagnosis=across_ranks(found), ranks=ranks)

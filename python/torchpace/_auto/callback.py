@@ -1,8 +1,10 @@
 """What the trainers' callbacks share."""
 
+from .._analysis.ranks.record import DONE
 from .._metrics.registry import default_recorder
 from .._util.warn import harmless
 from .._values.report import Report
+from .handover import Handover
 from .instruments import Instruments
 from .outputs import Outputs, StrPath
 from .session import Session
@@ -14,11 +16,14 @@ class TrainerCallback:
 
     tensorboard: a folder for logs, written each `every` steps.
     save: a .json or .html file for the report.
-    all_ranks: merge the ranks' reports at the end, which is a collective.
+    all_ranks: merge the ranks' reports at the end. Ranks that the trainer spawns always are.
+    publish: a folder in which each rank keeps its state, for `torchpace top`.
     The report is printed unless `verbose` is false, and kept as `.report`.
     """
 
     _running: "TrainerCallback | None" = None
+    _starts = 0  # in this process
+    _handover: Handover | None = None  # an older pickle has none
 
     def __init__(
         self,
@@ -28,22 +33,37 @@ class TrainerCallback:
         save: StrPath | None = None,
         all_ranks: bool = False,
         verbose: bool = True,
+        publish: StrPath | None = None,
     ) -> None:
-        self.report: Report | None = None
+        self._handover = Handover()
         self._all_ranks = all_ranks
-        outputs = Outputs("PaceCallback", tensorboard, every, [save] if save else [])
+        outputs = Outputs("PaceCallback", tensorboard, every, [save] if save else [], publish)
         self._session = Session(outputs, verbose)
+
+    @property
+    def report(self) -> Report | None:
+        """The report of the latest training, once that has ended."""
+        if self._handover and (spawned := self._handover.take()):
+            self.report = spawned
+        return vars(self).get("report")
+
+    @report.setter
+    def report(self, report: Report | None) -> None:
+        vars(self)["report"] = report
 
     @harmless("nothing is timed")
     def _start(self, steps_so_far: int, began_ns: int | None = None) -> None:
         if TrainerCallback._running is not None:  # not every trainer says that it has failed
-            TrainerCallback._running._finish(crashed=True)
+            TrainerCallback._running._finish("an error")
         if is_under_run := Instruments.installed is not None:
             Instruments.installed.steps.finish()
         default_recorder.reset(default_recorder.core.began_ns if is_under_run else began_ns)
         default_recorder.resume_at(steps_so_far)
         TrainerCallback._running = self
         self._session.start()
+        if self._all_ranks or (self._handover and self._handover.is_in_a_child):
+            TrainerCallback._starts += 1
+            self._session.merge_ranks(f"callback{self._starts}", shares_the_report=True)
         if Instruments.installed is not None:
             Instruments.installed.steps = Steps(finds_ends=False)
 
@@ -54,7 +74,9 @@ class TrainerCallback:
         return instruments.steps if instruments else None
 
     @harmless("there is no report")
-    def _finish(self, crashed: bool = False) -> None:
+    def _finish(self, ending: str = DONE) -> None:
         if TrainerCallback._running is self:
-            self.report = self._session.finish(self._all_ranks and not crashed)
+            self.report = report = self._session.finish(ending)
+            if self._handover:
+                self._handover.give(report)
             TrainerCallback._running = None  # if that failed, the next start tries again

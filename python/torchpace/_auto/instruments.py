@@ -92,9 +92,12 @@ class Instruments:
         patches.on_removal(register_optimizer_step_pre_hook(before_optimizer).remove)
         patches.on_removal(register_optimizer_step_post_hook(after_optimizer).remove)
 
-    def remove(self) -> None:
+    def abandon(self) -> None:
         Instruments.installed = self._thread = fetches.around = None
         self._patches.remove()
+
+    def remove(self) -> None:
+        self.abandon()
         self._optimizer.abandon()
         self.steps.finish()
 

@@ -9,8 +9,15 @@ StrPath = str | os.PathLike[str]
 
 
 class Outputs:
+    publish: str | None = None  # an older pickle has none
+
     def __init__(
-        self, operation: str, tensorboard: StrPath | None, every: int, save: Sequence[StrPath]
+        self,
+        operation: str,
+        tensorboard: StrPath | None,
+        every: int,
+        save: Sequence[StrPath],
+        publish: StrPath | None = None,
     ) -> None:
         self.every = checks.integer(operation, "every", every, 1)
         self.tensorboard = (
@@ -19,3 +26,4 @@ class Outputs:
         self.save = [checks.local_path(operation, path, is_folder=False) for path in save]
         for path in self.save:
             checks.report_suffix(operation, path)
+        self.publish = None if publish is None else checks.shared_folder(operation, publish)

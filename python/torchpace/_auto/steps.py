@@ -268,7 +268,7 @@ class Steps:
     def _train(self) -> None:
         self.evaluations.train()
         if not self.has_trained:
-            self.has_trained = self._has_begun = True
+            self.has_trained = self._has_begun = default_recorder.has_trained = True
             self._has_inferred = False
             if self.finds_ends and default_recorder.found_steps:  # those were a first evaluation
                 default_recorder.forget_found_steps()

@@ -11,9 +11,11 @@ def _report(args: argparse.Namespace) -> int:
     from .._values.report import Report
 
     report = Report.load(args.report)
-    page = args.output or Path(str(args.report).removesuffix(".gz")).with_suffix(".html")
+    page = Path(str(args.report).removesuffix(".gz"))
+    page = args.output or (page / "report.html" if page.is_dir() else page.with_suffix(".html"))
+    print(report, flush=True)
     report.save(page)
-    print(f"{report}\n\nWrote {page}")
+    print(f"\nWrote {page}")
     return 0
 
 
@@ -40,7 +42,7 @@ def _percent(text: str) -> float:
 
 def add_commands(commands: Any) -> None:
     report = commands.add_parser("report", help="print a saved report, and write its HTML page")
-    report.add_argument("report", type=Path, help="a .json file that report.save() wrote")
+    report.add_argument("report", type=Path, help="a saved .json file, or a published folder")
     report.add_argument("-o", "--output", type=Path, help="the page (default: beside the report)")
     report.set_defaults(command=_report)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import builtins
-import functools
 import os
 import runpy
 import sys
@@ -10,10 +9,9 @@ import types
 from typing import Any
 
 from .._auto.outputs import Outputs
+from .._auto.watch import Options, Watch
 from .._util import checks
-from .._util.ranks import has_group
-from .._util.terminal import say
-from .._util.warn import PACKAGE_FOLDER, harmless
+from .._util.warn import PACKAGE_FOLDER
 
 
 def script_of(operation: str, args: argparse.Namespace) -> list[str]:
@@ -41,79 +39,31 @@ class Run:
     def __init__(self, args: argparse.Namespace) -> None:
         self._command = script_of("run", args)
         self._is_module = args.module
-        self._outputs = Outputs("run", args.tensorboard, args.every, args.save)
-        self._all_ranks = args.all_ranks
-        self._warmup = checks.integer("run", "--warmup", args.warmup, 0)
-        self._steps = (
-            None if args.steps is None else checks.integer("run", "--steps", args.steps, 1)
+        self._options = Options(
+            Outputs("run", args.tensorboard, args.every, args.save, args.publish),
+            args.all_ranks,
+            checks.integer("run", "--warmup", args.warmup, 0),
+            None if args.steps is None else checks.integer("run", "--steps", args.steps, 1),
+            not args.no_sample,
         )
-        self._limit: Any = None
-        self._samples = not args.no_sample
-        self._pid = os.getpid()
-        self._session: Any = None
-        self._has_finished = False
-
-    @harmless("nothing is timed")
-    def _start(self) -> None:
-        """Runs once the script has imported torch, so that what it sets first still counts."""
-        import torch.distributed as dist
-
-        from .._auto.limit import StepLimit
-        from .._auto.session import Session
-        from .._metrics.registry import default, default_recorder
-        from .._runtime import process
-
-        default.reset(warmup=self._warmup, sample=self._samples)
-        self._session = Session(self._outputs)
-        self._session.start()
-        default_recorder.core.began_ns = process.began_ns()
-        self._limit = self._steps and StepLimit(self._steps)
-        if self._all_ranks and dist.is_available():
-            destroy = dist.destroy_process_group
-
-            @functools.wraps(destroy)
-            def report_then_destroy(group: Any = None) -> None:
-                if group is None or group is dist.group.WORLD:
-                    self._finish(crashed=_is_a_crash(sys.exc_info()[1]))
-                destroy(group)
-
-            dist.destroy_process_group = report_then_destroy
-
-    @harmless("there is no report")
-    def _finish(self, crashed: bool) -> None:
-        if self._has_finished or os.getpid() != self._pid:
-            return
-        self._has_finished = True
-        if self._limit:
-            self._limit.remove()
-        if self._session is not None:
-            # After a crash, the other ranks may never get to a collective.
-            self._session.finish(self._all_ranks and has_group() and not crashed)
-        elif "torch" not in sys.modules:
-            say("torchpace: the script did not import torch, so nothing was timed")
 
     def execute(self) -> int:
-        from .._runtime.process import when_imported
-
-        when_imported("torch", self._start)
-        sys.argv = self._command
-        try:
-            _execute(self._command[0], self._is_module)
-        except SystemExit as request:
-            self._finish(crashed=_is_a_crash(request))
-            raise
-        except BaseException as error:
-            self._finish(crashed=True)
-            frames = _without_our_frames(error.__traceback__)
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-            sys.excepthook = lambda *_: None
-            raise  # so that Python ends as it would have, after Ctrl-C by that signal
-        self._finish(crashed=False)
-        return 0
+        return execute(self._command, self._is_module, self._options)
 
 
-def _is_a_crash(error: BaseException | None) -> bool:
-    return error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
+def execute(command: list[str], is_module: bool, options: Options) -> int:
+    sys.argv = command
+    try:
+        with Watch(options):
+            _execute(command[0], is_module)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        frames = _without_our_frames(error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.excepthook = lambda *_: None
+        raise  # so that Python ends as it would have, after Ctrl-C by that signal
+    return 0
 
 
 def _without_our_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
@@ -151,8 +101,9 @@ def add_commands(commands: Any) -> None:
     run.add_argument(
         "--save", action="append", default=[], metavar="FILE", help="save as .json or .html"
     )
+    run.add_argument("--all-ranks", action="store_true", help="merge the ranks' reports")
     run.add_argument(
-        "--all-ranks", action="store_true", help="merge the ranks' reports, with one collective"
+        "--publish", metavar="FOLDER", help="keep each rank's state there, for `torchpace top`"
     )
     run.add_argument(
         "--warmup", type=int, default=0, metavar="STEPS", help="steps to leave out (0)"

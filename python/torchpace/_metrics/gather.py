@@ -1,7 +1,6 @@
-"""The one collective: gathering every rank's state."""
+"""The one collective: gathering every rank's results."""
 
 import contextlib
-import json
 import os
 import zlib
 from typing import Any
@@ -13,16 +12,8 @@ from .._runtime import torch_compat
 from .._runtime.core import native
 
 
-def encode(state: dict[str, Any]) -> bytes:
-    return zlib.compress(json.dumps(state, separators=(",", ":")).encode())
-
-
-def decode(data: bytes) -> Any:
-    return json.loads(zlib.decompress(data))
-
-
-def gather(state: dict[str, Any]) -> list[Any]:
-    """Every rank's state, on every rank. The same two collectives run whatever the states hold."""
+def gather(results: bytes) -> list[bytes]:
+    """Every rank's, on every rank. The same two collectives run whatever they hold."""
     # NCCL moves the bytes through the current device, which must be this rank's own.
     bound = torch_compat.bound_device()
     device = bound.index if bound is not None and bound.type == "cuda" else native.device_in_use()
@@ -31,5 +22,5 @@ def gather(state: dict[str, Any]) -> list[Any]:
         device = int(local)  # a stray call has put a context on GPU 0
     gathered: list[Any] = [None] * dist.get_world_size()
     with torch.cuda.device(device) if device is not None else contextlib.nullcontext():
-        dist.all_gather_object(gathered, encode(state))
-    return [decode(data) for data in gathered]
+        dist.all_gather_object(gathered, zlib.compress(results))
+    return list(map(zlib.decompress, gathered))

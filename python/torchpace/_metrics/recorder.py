@@ -38,6 +38,7 @@ class Recorder:
         self.warmup = 0
         self.uses_gauge = True
         self.is_stepped_by_hand = False
+        self.has_trained = False  # as far as `run` and the callbacks have seen
         self.end_found_pause: Callable[[], object] | None = None  # which would swallow a step
         self.after_each_step: Callable[[], object] | None = None  # it may end the program
         self.reset()

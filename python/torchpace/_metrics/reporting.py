@@ -2,23 +2,25 @@
 
 import statistics
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from .._analysis.diagnosis.caveats import caveats
 from .._analysis.diagnosis.findings import diagnose
-from .._analysis.diagnosis.straggler import outline
 from .._analysis.diagnosis.typical import typical_step
 from .._analysis.disturbance import disturbance
 from .._analysis.inputs import BATCH_WAIT, REPLAY
+from .._analysis.ranks.merge import completed, merge, without_sums
+from .._analysis.ranks.outline import Outline, outline
+from .._analysis.ranks.record import Results, line_of
 from .._analysis.recording import LoaderFacts, Recording
-from .._analysis.run.lead import advice_with_lead
-from .._analysis.snapshot import to_state
-from .._analysis.summarize import merge_ranks, summarize
+from .._analysis.snapshot import Snapshot
+from .._analysis.summarize import summarize
 from .._observers import machine
 from .._observers.surroundings import Surroundings
 from .._runtime.core import gpus_in_use, may_have_a_context, native, why_no_device_time
-from .._util import json_files, ranks
+from .._util import ranks
 from .._util.warn import harmless
 from .._values.report import Report, TrendPoint
 from .context import context_of
@@ -54,7 +56,6 @@ def _add_the_machine(recording: Recording, around: Surroundings) -> None:
 
 def recording_of(recorder: Recorder, wait: bool = True) -> Recording:
     core, around, loader = recorder.core, recorder.surroundings, recorder.loader
-    around.look()
     steps, ledger = core.recent_steps(_MOST_STEPS), core.ledger()
     facts = _loader_facts(recorder)
     recording = Recording(
@@ -102,6 +103,46 @@ def _own_notes(core: native.Registry, report: Report) -> list[str]:
     return notes
 
 
+class Examination(NamedTuple):
+    """All of a rank's report that its snapshot does not hold."""
+
+    report: Report
+    outline: Outline
+
+    def results(self, snapshot: Snapshot) -> Results:
+        return Results.of(line_of(self.outline), snapshot, line_of(self.report))
+
+
+def examine(recorder: Recorder, snapshot: Snapshot, wait: bool) -> Examination:
+    """With `wait` false, any thread may call it."""
+    blocks, recording = recorder.core.ledger().blocks, recording_of(recorder, wait)
+    findings = diagnose(recording)
+    recorder.advised = findings.setting
+    report = replace(summarize({0: snapshot}, 0, 1), diagnosis=findings.diagnosis)
+    report = replace(
+        report,
+        loader=recording.loader.report() if recording.loader else None,
+        context=recording.context,
+        padding=recording.padding.share if recording.padding else None,
+        notes=_own_notes(recorder.core, report)
+        + sorted(recorder.guesses)
+        + caveats(report, recording, findings),
+        trend=[TrendPoint(b.steps, b.total_ms / b.steps, b.max_ms) for b in blocks],
+        _trend_ends=[blocks[0].first, blocks[-1].last] if blocks else [],
+        _typical_step=typical_step(recording, findings.diagnosis.idle_by_timer),
+        _idle_stacks=findings.stacks,
+        _predicts_a_gain=findings.predicts_a_gain,
+        _disturbance=disturbance(recording),
+    )
+    return Examination(without_sums(report), outline(findings, snapshot))
+
+
+def own_report(snapshot: Snapshot, found: Examination) -> Report:
+    rank, size = ranks.rank_and_size()
+    sums = summarize({rank: snapshot}, rank, size)
+    return completed(sums, found.report, found.outline.explains_input)
+
+
 def build_report(recorder: Recorder, wait: bool, all_ranks: bool) -> Report:
     rank, size = ranks.rank_and_size()
     if all_ranks and size > 1 and not ranks.has_group():
@@ -110,38 +151,13 @@ def build_report(recorder: Recorder, wait: bool, all_ranks: bool) -> Report:
             "none; call it between init_process_group() and destroy_process_group()"
         )
     snapshot = recorder.snapshot(wait, up_to_now=True)
-    ledger = recorder.core.ledger()
-    recording = recording_of(recorder, wait)
-    findings = diagnose(recording)
-    diagnosis = findings.diagnosis
-    typical = typical_step(recording, diagnosis.idle_by_timer)
+    recorder.surroundings.look()
+    found = examine(recorder, snapshot, wait)
     if all_ranks and ranks.has_group():
-        state = to_state(snapshot) | {"findings": json_files.dump(outline(findings))}
-        report = merge_ranks(gather(state))
+        gathered = gather(found.results(snapshot).data)
+        report = merge(dict(enumerate(map(Results, gathered))), size, rank)
     else:
-        report = replace(summarize([snapshot], rank, size), diagnosis=diagnosis)
-    report = replace(
-        report,
-        loader=recording.loader.report() if recording.loader else None,
-        context=recording.context,
-        padding=recording.padding.share if recording.padding else None,
-        _predicts_a_gain=findings.predicts_a_gain,
-        _disturbance=disturbance(recording),
-    )
-    recorder.advised = findings.setting
-    blocks, explains_input = ledger.blocks, findings.setting is not None
-    report = replace(
-        report,
-        diagnosis=replace(report.diagnosis, advice=advice_with_lead(report, explains_input)),
-        notes=_own_notes(recorder.core, report)
-        + sorted(recorder.guesses)
-        + caveats(report, recording, findings)
-        + report.notes,
-        trend=[TrendPoint(b.steps, b.total_ms / b.steps, b.max_ms) for b in blocks],
-        _trend_ends=[blocks[0].first, blocks[-1].last] if blocks else [],
-        _typical_step=typical,
-        _idle_stacks=findings.stacks,
-    )
+        report = own_report(snapshot, found)
     if wait:
-        recorder.expect_idleness(ledger)
+        recorder.expect_idleness(recorder.core.ledger())
     return report

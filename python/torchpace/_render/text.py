@@ -37,7 +37,10 @@ def headline(report: Report) -> str:
     if report.world_size > 1:
         merged = report.rank is None
         size = report.world_size
-        parts.append(f"all {size} ranks" if merged else f"rank {report.rank} of {size} alone")
+        how_many = f"{size - report._missing} of" if report._missing else "all"
+        parts.append(
+            f"{how_many} {size} ranks" if merged else f"rank {report.rank} of {size} alone"
+        )
     return ", ".join(parts)
 
 

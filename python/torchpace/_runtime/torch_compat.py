@@ -5,6 +5,7 @@ Those of a running profile are in trace/_kineto.py.
 
 import contextlib
 import functools
+import json
 import os
 import pkgutil
 import re
@@ -268,6 +269,20 @@ def inner_tensors(tensor: Any) -> list[Any] | None:
 def bound_device() -> torch.device | None:
     """Of the default process group. Without it, ranks are merged through the GPU in use."""
     return getattr(torch.distributed.group.WORLD, "bound_device_id", None)
+
+
+def default_store() -> Any:
+    """Without it, ranks are merged only through a folder."""
+    return _find("torch.distributed.distributed_c10d:_get_default_store")()
+
+
+def flight_record() -> list[dict[str, Any]]:
+    """This rank's latest collectives, oldest first. Without these names, a hang names none."""
+    entries = []
+    for name in "_dump_fr_trace_json", "_dump_nccl_trace_json":
+        if dump := _find(f"torch._C._distributed_c10d:{name}"):
+            entries += json.loads(dump()).get("entries", [])
+    return sorted(entries, key=lambda entry: entry["time_created_ns"])
 
 
 # What a line in torch's folder does, by its "file:function". The first match decides. Where a file

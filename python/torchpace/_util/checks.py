@@ -54,6 +54,16 @@ def local_path(operation: str, path: Any, is_folder: bool) -> Path:
     return full
 
 
+def shared_folder(operation: str, path: Any) -> str:
+    """One node of many may lack the file system, which is no reason to end a job."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TypeError(f"{operation}: expected a folder's path, and got {reprlib.repr(path)}")
+    refuse_url(operation, path)
+    if os.path.isfile(full := os.path.abspath(os.path.expanduser(path))):
+        raise ValueError(f"{operation}: {full} is a file; name a folder")
+    return full
+
+
 def report_suffix(operation: str, path: str | os.PathLike[str]) -> str:
     suffix = Path(path).suffix.lower()
     if suffix not in (".json", ".html"):

@@ -31,42 +31,85 @@ def dump(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-_hints = functools.cache(typing.get_type_hints)
+class _MismatchError(Exception):
+    """Its text grows from the inside out, into the path of the value."""
 
 
-def _build(kind: Any, data: Any, path: str) -> Any:
+_Builder = Callable[[Any], Any]
+
+
+def _mismatch(data: Any) -> _MismatchError:
+    return _MismatchError(f" is {reprlib.repr(data)}")
+
+
+def _plain(kind: type) -> _Builder:
+    def build(data: Any) -> Any:
+        if type(data) is kind or (kind is float and type(data) is int and abs(data) < 1e300):
+            return data
+        if kind is float and data is None:
+            return math.nan
+        if kind is int and type(data) is float and data.is_integer():
+            return int(data)
+        raise _mismatch(data)
+
+    return build
+
+
+def _container(kind: type, of_item: _Builder) -> _Builder:
+    def build(data: Any) -> Any:
+        if type(data) is not kind:
+            raise _mismatch(data)
+        built: Any = kind(data)
+        try:
+            for key in built if kind is dict else range(len(built)):
+                built[key] = of_item(built[key])
+        except _MismatchError as error:
+            raise _MismatchError(f"[{key!r}]{error}") from None
+        return built
+
+    return build
+
+
+def _dataclass(kind: Any) -> _Builder:
+    hints = typing.get_type_hints(kind)
+    fields = [(name, name.lstrip("_"), _builder(hint)) for name, hint in hints.items()]
+
+    def build(data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise _mismatch(data)
+        values = {}
+        try:
+            for name, key, of_field in fields:
+                if key in data:
+                    values[name] = of_field(data[key])
+            return kind(**values)
+        except _MismatchError as error:
+            raise _MismatchError(f".{key}{error}") from None
+        except TypeError:
+            raise _MismatchError(f" lacks {', '.join(hints.keys() - values.keys())}") from None
+
+    return build
+
+
+@functools.cache
+def _builder(kind: Any) -> _Builder:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
-        return data
+        return lambda data: data
     if origin in (types.UnionType, typing.Union):
-        return None if data is None else _build(arguments[0], data, path)
-    if origin is list and isinstance(data, list):
-        return [_build(arguments[0], item, f"{path}[{i}]") for i, item in enumerate(data)]
-    if origin is dict and isinstance(data, dict):
-        return {key: _build(arguments[1], item, f"{path}[{key!r}]") for key, item in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        hints = _hints(kind)
-        values = {
-            name: _build(hint, data[key], f"{path}.{key}")
-            for name, hint in hints.items()
-            if (key := name.lstrip("_")) in data
-        }
-        try:
-            return kind(**values)
-        except TypeError:
-            raise ValueError(f"{path} lacks {', '.join(hints.keys() - values.keys())}") from None
-    if kind is float and data is None:
-        return math.nan
-    if kind is int and type(data) is float and data.is_integer():
-        return int(data)
-    if type(data) is kind or (kind is float and type(data) is int and abs(data) < 1e300):
-        return data
-    raise ValueError(f"{path} is {reprlib.repr(data)}")
+        of_value = _builder(arguments[0])
+        return lambda data: None if data is None else of_value(data)
+    if origin in (list, dict):
+        return _container(origin, _builder(arguments[-1]))
+    return _dataclass(kind) if dataclasses.is_dataclass(kind) else _plain(kind)
 
 
 def build(kind: type[T], data: Any) -> T:
     """Checks every type. Keys that this release does not know are passed over."""
-    return typing.cast(T, _build(kind, data, kind.__name__.lower()))
+    try:
+        return typing.cast(T, _builder(typing.cast(Any, kind))(data))
+    except _MismatchError as error:
+        raise ValueError(f"{kind.__name__.lower()}{error}") from None
 
 
 def read_json(operation: str, path: str | os.PathLike[str]) -> Any:

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 
 def printable(text: str) -> str:
@@ -75,6 +76,16 @@ def paragraphs(lines: Iterable[str]) -> str:
         )
         for line in lines
     )
+
+
+def ranks_in_words(ranks: Sequence[int], most: int = 8) -> str:
+    """Such as "ranks 0-7 and 12"."""
+    runs = [list(run) for _, run in groupby(enumerate(sorted(ranks)), lambda r: r[1] - r[0])]
+    parts = [f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs[:most]]
+    if left := sum(map(len, runs[most:])):
+        parts.append(f"{left:,} more")
+    listing = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    return f"rank{'s' * (len(ranks) > 1)} {listing}"
 
 
 def listed(counts: dict[str, int]) -> str:

@@ -8,3 +8,10 @@ def rendered(value: Any, form: Literal["text", "fragment", "page"]) -> str:
     from .._render import render
 
     return render(value, form)
+
+
+def merged(folder: str) -> Any:
+    """Likewise for the report of a folder."""
+    from .._analysis.ranks.merge import load
+
+    return load(folder)

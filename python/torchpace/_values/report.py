@@ -3,10 +3,10 @@
 import math
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from .._util import checks, json_files
-from . import rendered
+from . import merged, rendered
 from .pace import Slowdown, SlowGroup, SlowStep
 
 _FORMAT, _VERSION = "torchpace.report", 1
@@ -193,6 +193,7 @@ class Report:
     padding: float | None = None  # the share of the tokens
     _predicts_a_gain: bool = False  # which most verdicts of `compute` do not
     _disturbance: float = 0.0  # the share of the time that other programs may have cost
+    _missing: int = 0  # ranks that a merged report lacks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report(0, state["step_ms"], {}, {}, {})) | state)  # older have less
@@ -225,7 +226,9 @@ class Report:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
-        """A report from the JSON file that `save` wrote."""
+        """A report from the JSON file that `save` wrote, or the folder of `publish`."""
+        if os.path.isdir(path):
+            return cast(Report, merged(os.fspath(path)))
         data = json_files.read_json("Report.load", path)
         operation = f"Report.load: {os.fspath(path)}"
         checks.versioned(operation, data, _FORMAT, _VERSION, "a report that save() wrote")

@@ -32,6 +32,7 @@ GAPS_ARE_HIDDEN = (
     "The launches are too close for the gaps to be measured, so the GPU idles for longer than this "
     "report says."
 )
+UNLESS_A_RANK_IS_LATE = "If all_ranks=True finds no straggler,"
 LOADER_IS_NEXT = "The loader then sets the pace."
 OVERLAP_COPIES = (
     "Copies to the GPU run between its kernels. Wrap the loader in torchpace.prefetch(), which "
@@ -143,7 +144,7 @@ def for_communication(budget: Budget, context: Context) -> str:
         context.get("precision") not in ("bfloat16", "float16")
     )
     return (
-        f"Computing stands still for collectives {place}. If all_ranks=True finds no straggler, "
+        f"Computing stands still for collectives {place}. {UNLESS_A_RANK_IS_LATE} "
         "overlap them with computing or communicate less: accumulate gradients under no_sync()"
         f"{halve}."
     )
@@ -192,10 +193,3 @@ def for_unknown(timer: str) -> str:
 def for_next_cause(cause: str) -> str:
     what = {"launch": "launching kernels", "sync": "a sync", "host": "host work"}.get(cause, cause)
     return f"Once the loader keeps up, {what} is the next limit."
-
-
-def for_straggler(rank: int, timer: str, excess_ms: float, own: str) -> str:
-    return (
-        f"The other ranks wait for rank {rank}, which takes {excess_ms:.3g} ms more "
-        f"{where(timer)}. {own or 'Check its machine and its share of the work.'}"
-    )

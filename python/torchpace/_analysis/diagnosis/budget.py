@@ -53,6 +53,7 @@ class Budget:
     syncs_each_step: bool = False
     sees_communication: bool = True
     launches: float = 0.0
+    single_waits_ms: list[float] = field(default_factory=list)  # for collectives, in some steps
 
     def of(self, *causes: str) -> list[Part]:
         return [part for part in self.parts if part.cause in causes]
@@ -150,6 +151,13 @@ class _Causes:
             return "input"
         return self._beside_a_gpu(look) if self._on_gpu else self._on_a_cpu(look)
 
+    def waited_ms(self, step: Tally) -> float:
+        """For collectives, in a single step."""
+        idle = [look for look in step.looks if look.is_idle or not self._on_gpu]
+        stalled_ms = sum(stall.ms for stall in step.stalls if stall.cargo == "communication")
+        looked_ms = sum(look.ms for look in idle if self.of(look) == "communication")
+        return stalled_ms / step.stall_steps + looked_ms
+
     def _waits_for_ranks(self, look: Look) -> bool:
         if look.host != "asleep" or not self._has_ranks:
             return False
@@ -227,6 +235,8 @@ def from_the_gauge(recording: Recording, tally: Tally, timers: Iterable[str]) ->
     budget.draining_ms = sum(site.draining_ms for site in tally.syncs) / tally.steps
     calls = sum(site.calls for site in tally.syncs if site.holds_up_training)
     budget.syncs_each_step = calls > tally.steps / 2
+    if recording.backend and recording.reading:
+        budget.single_waits_ms = [causes.waited_ms(step) for step in recording.reading.close_ups]
     for timer, cargo, ms in tally.stalls:
         # A wait for another stream's kernels is computing, unless they are the loader's.
         kind = "loading" if timer in inputs and cargo in ("to_device", "other") else cargo

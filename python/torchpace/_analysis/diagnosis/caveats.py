@@ -49,7 +49,7 @@ def _of_the_gauge(recording: Recording, findings: Findings) -> Iterator[str]:
 
 
 def _of_the_input(report: Report, findings: Findings) -> Iterator[str]:
-    if report.rank is None or report.steps < _FEWEST_STEPS or not findings.stages:
+    if report.steps < _FEWEST_STEPS or not findings.stages:
         return
     stages = findings.stages
     inputs = input_timers(stages)

@@ -35,13 +35,6 @@ class Findings:
         predicted_ms = self.diagnosis.predicted_step_ms
         return bool(self.budget and predicted_ms and predicted_ms < self.budget.step_ms)
 
-    @property
-    def communicating_timers(self) -> set[str]:
-        if self.budget is None:
-            return set()
-        stalls = [stall for stall in self.budget.stalls if stall.cargo == "communication"]
-        return {s.timer for s in stalls} | {part.timer for part in self.budget.of("communication")}
-
 
 def _is_enough(tally: Tally) -> bool:
     has_steps = tally.steps >= _FEWEST_STEPS

@@ -77,7 +77,10 @@ def advice_with_lead(report: Report, explains_input: bool) -> str:
         if name not in (STARTUP, TRAINING, OTHER)
     ]
     costs = sorted(stalls + pauses, reverse=True)
-    training_s, steps = report.wall_s[TRAINING], step.count / max(len(report.ranks), 1)
+    training_s, steps = (
+        report.wall_s[TRAINING],
+        step.count / max(len(report.ranks) - report._missing, 1),
+    )
     # The mean also holds the warm-up, which the 90th percentile does not.
     usual_ms = min(step.mean - sum(cost.seconds for cost in stalls) * 1e3 / steps, step.p90)
     usual_loss_s = (usual_ms - (found.predicted_step_ms or usual_ms)) * steps / 1e3

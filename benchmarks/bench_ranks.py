@@ -1,0 +1,131 @@
+"""Many ranks.
+
+The 1,024 ranks are made up, each with 10 timers and 5 meters of 2,000 log-normal values. Their
+files are on a local disk, in the page cache. The commands' times include Python's start.
+
+Each fault is planted in DDP on gloo under `torchrun`, by `tests/scripts/faults.py`.
+It counts as named if `top` gives that rank, and no other, as hung, lost or the straggler.
+
+Publishing runs at its defaults for 100 s, beside a host-bound loop of 10 ms steps with 5 timers and
+3 meters. Its cost is all CPU time of its threads, as if none of it overlapped with training, plus
+what the same timers and steps take longer while it is on. A stopwatch cannot resolve 0.1% here.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torchpace as tp
+from harness import emit, hold_the_gil, interleaved, seconds, show
+
+# isort: split
+import jobs
+from torchpace._analysis.ranks.folder import job_in
+from torchpace._analysis.ranks.overview import overview_of
+from torchpace._render.top import screen
+
+HANGS = ("loader", "worker", "backward", "collective", "receive", "gil")
+FAULTS = [
+    (fault, size, culprit)
+    for i, fault in enumerate((*HANGS, "slow", "uneven", "killed", "stopped"))
+    for size, culprit in ((2, i % 2), (3, (i + 1) % 3))
+]
+
+
+def reading() -> None:
+    def command(*words: str) -> Any:
+        whole = [sys.executable, "-m", "torchpace", *words]
+        return lambda: subprocess.run(whole, check=True, stdout=subprocess.DEVNULL)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = jobs.MadeUp(folder, 1024).write_all(every_s=1000).write(700, 1, every_s=1000)
+        work = {
+            "A refresh of `top`": lambda: screen(overview_of(job_in("top", folder)), 200, 50),
+            "The command `top --json`": command("top", folder, "--json"),
+            "`Report.load(folder)`": lambda: tp.Report.load(folder),
+            "The command `report`, with its page": command("report", folder),
+        }
+        size = f"{path.stat().st_size / 1e3:.0f} kB a rank"
+        for name, took in interleaved({n: seconds(w) for n, w in work.items()}, 5).items():
+            emit(f"{name}, 1,024 ranks", show(took), "", size, "under 1 s", took < 1)
+
+
+def named(fault: str, size: int, culprit: int) -> bool:
+    def blamed(job: Any) -> list[int]:
+        if fault in ("slow", "uneven"):
+            return [job.straggler.rank] if job.straggler and (job.ranks[0].step or 0) > 60 else []
+        is_under_way = all(rank.step for rank in job.ranks)
+        return [rank.rank for rank in job.ranks if is_under_way and rank.state in ("hung", "lost")]
+
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        launcher = subprocess.Popen(
+            [*command, jobs.FAULTS, folder, fault, str(culprit)],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+            stderr=subprocess.DEVNULL,
+        )
+        jobs.seen(folder, lambda job: bool(blamed(job)), 90)
+        time.sleep(1)
+        job = jobs.seen(folder)
+        launcher.kill()
+        launcher.wait()
+        for rank in job.ranks:
+            if rank.pid and Path(f"/proc/{rank.pid}").exists():
+                os.killpg(rank.pid, signal.SIGKILL)
+    print(fault, size, culprit, json.dumps(job.notes), file=sys.stderr)
+    return blamed(job) == [culprit]
+
+
+def faults() -> None:
+    wrong = [fault for fault in FAULTS if not named(*fault)]
+    right = f"{len(FAULTS) - len(wrong)} of {len(FAULTS)} named"
+    emit("Planted faults", right, "", ", ".join(map(str, wrong)), "all", not wrong)
+
+
+def step(ms: float) -> None:
+    for name in "data", "forward", "loss", "backward", "optimizer":
+        with tp.gpu_timer(name):
+            hold_the_gil(ms / 5) if ms else None
+    for name in "loss", "accuracy", "norm":
+        tp.meter(name).update(1.0)
+    tp.step(samples=32)
+
+
+def publishing() -> None:
+    def bare_steps() -> float:
+        steps = seconds(lambda: [step(0) for _ in range(20_000)], 20_000)
+        return interleaved({"": steps}, 9)[""]
+
+    def our_cpu_s() -> float:
+        ours = [str(t.native_id) for t in threading.enumerate() if t.name == "torchpace-publish"]
+        return sum(
+            int((task / "schedstat").read_text().split()[0]) / 1e9
+            for task in Path("/proc/self/task").iterdir()
+            if task.name in ours or (task / "comm").read_text() == "torchpace-beat\n"
+        )
+
+    before_s = bare_steps()
+    tp.reset()
+    with tempfile.TemporaryDirectory() as folder:
+        tp.publish(folder)
+        for _ in range(10_000):
+            step(10)
+        threads_s = our_cpu_s() / 10_000
+        own_s = max(bare_steps() - before_s, 0)
+        cost = (threads_s + own_s) / 0.01
+        parts = f"{show(own_s)} a step on the training thread, {show(threads_s)} on others"
+        emit("Publishing, on a 10 ms step", f"{cost:.3%}", "", parts, "under 0.1%", cost < 0.001)
+
+
+if __name__ == "__main__":
+    reading()
+    faults()
+    publishing()

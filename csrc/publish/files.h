@@ -1,0 +1,15 @@
+// A rank's file.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace torchpace::publish {
+
+// Makes the folder too. A reader sees the old text or the new. Throws std::system_error.
+void replace_file(const std::string& path, const std::string& text);
+void remove_file(const std::string& path) noexcept;
+// The number that follows `start` at the file's beginning, or 0.
+int64_t number_after(const std::string& path, std::string_view start);
+
+}  // namespace torchpace::publish

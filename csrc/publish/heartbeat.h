@@ -1,0 +1,57 @@
+// Keeps a rank's file fresh, from a thread that never takes the GIL. The file's first line is the
+// beat, and Python supplies the rest. torchpace/_analysis/ranks/record.py has the format.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+
+#include "metrics/pulse.h"
+
+namespace torchpace::publish {
+
+// Each member may be called on any thread, but none in a forked child. Only `flush` waits.
+class Heartbeat {
+ public:
+  static std::shared_ptr<Heartbeat> start(std::shared_ptr<metrics::Pulse> pulse, double every_s,
+                                          std::optional<double> hang_after_s);
+
+  // Soon writes the file, and removes the one that it had before. An empty path stands for none.
+  void set(std::string path, std::string rest);
+  // False where the latest `set` is not written in that time.
+  bool flush(double timeout_s);
+  void stop();
+
+  std::string beat() const;
+  // How long the training thread has shown no progress, as a share of what counts as a hang.
+  double silence() const;
+  // Why the latest write failed or has not ended, or nothing.
+  std::string problem() const;
+
+ private:
+  void run();
+  void look_for_progress();
+  void write();
+  Ns silent_for(const metrics::Pulse::Reading& pulse) const;
+  Ns limit(const metrics::Pulse::Reading& pulse) const;
+
+  std::shared_ptr<metrics::Pulse> pulse_;
+  Ns every_ = 0;
+  std::optional<Ns> hang_after_;
+  Ns began_ = now();
+  std::atomic<Ns> seen_working_ = 0;  // though no timer or step has shown it
+  std::atomic<int64_t> attempt_ = 1;
+
+  // The thread's own:
+  std::string written_path_;
+  frames::Stack previous_stack_;
+  uint64_t launches_ = 0;
+
+  mutable std::mutex mutex_;  // of the rest
+  std::condition_variable changed_;
+  std::string path_, rest_, error_;
+  uint64_t wanted_ = 0, written_ = 0;
+  std::optional<Ns> writing_since_;
+  bool has_stopped_ = false;
+};
+
+}  // namespace torchpace::publish

@@ -1,0 +1,95 @@
+#include "publish/signals.h"
+
+#include <Python.h>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <ctime>
+
+namespace torchpace::publish {
+namespace {
+
+struct Watch {
+  struct sigaction before{};
+  std::atomic<pid_t> process = 0;  // a forked child inherits the handler, and must not tell
+  timer_t deadline{};
+  int deadline_s = 0;
+  int pipe = -1;
+};
+
+std::array<Watch, NSIG> watches;
+std::atomic<pid_t> dying = 0;
+
+void handle(int number, siginfo_t* info, void* context);
+
+bool is_installed(int number) {
+  struct sigaction current{};
+  sigaction(number, nullptr, &current);
+  return current.sa_sigaction == handle;
+}
+
+int stop_for_good(void* /*unused*/) {
+  PyEval_SaveThread();
+  for (;;) pause();
+}
+
+void tell(const Watch& watch, int message) {
+  const auto byte = static_cast<unsigned char>(message);
+  [[maybe_unused]] const ssize_t written = write(watch.pipe, &byte, 1);
+}
+
+void handle(int number, siginfo_t* info, void* context) {
+  const int saved_errno = errno;
+  const Watch& watch = watches[number];
+  const pid_t process = getpid();
+  if (watch.before.sa_handler != SIG_DFL) {
+    if (watch.process == process) tell(watch, number);
+    (watch.before.sa_flags & SA_SIGINFO) != 0 ? watch.before.sa_sigaction(number, info, context)
+                                              : watch.before.sa_handler(number);
+  } else if (!is_installed(number)) {  // a library's handler has taken our place, and calls us
+    if (watch.process == process) tell(watch, number);
+  } else if (watch.process != process || info->si_code == SI_TIMER) {
+    die_of_signal(number);
+  } else if (dying.exchange(process) != process) {  // Slurm and torchrun may each send one
+    const itimerspec when{.it_value = {.tv_sec = watch.deadline_s}};
+    timer_settime(watch.deadline, 0, &when, nullptr);
+    tell(watch, number + kFatal);
+    Py_AddPendingCall(stop_for_good, nullptr);
+  }
+  errno = saved_errno;
+}
+
+}  // namespace
+
+void watch_signal(int number, int pipe, int deadline_s) {
+  Watch& watch = watches.at(number);
+  if (watch.process != getpid()) {
+    sigevent event{.sigev_signo = number, .sigev_notify = SIGEV_SIGNAL};
+    if (timer_create(CLOCK_MONOTONIC, &event, &watch.deadline) != 0) return;
+  }
+  watch.pipe = pipe;
+  watch.deadline_s = deadline_s;
+  watch.process = getpid();
+  if (is_installed(number)) return;
+  sigaction(number, nullptr, &watch.before);
+  if (watch.before.sa_handler == SIG_IGN) return;
+  struct sigaction ours = watch.before;
+  ours.sa_flags |= SA_SIGINFO | (ours.sa_handler == SIG_DFL ? SA_RESTART : 0);
+  ours.sa_sigaction = handle;
+  sigaction(number, &ours, nullptr);
+}
+
+void unwatch_signal(int number) {
+  Watch& watch = watches.at(number);
+  if (dying == getpid()) return;
+  if (is_installed(number)) sigaction(number, &watch.before, nullptr);
+  if (watch.process.exchange(0) == getpid()) timer_delete(watch.deadline);
+}
+
+void die_of_signal(int number) {
+  std::signal(number, SIG_DFL);
+  kill(getpid(), number);
+}
+
+}  // namespace torchpace::publish

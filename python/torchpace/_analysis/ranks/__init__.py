@@ -1,0 +1,1 @@
+"""Many ranks: their records, who waits for whom, and the merged report."""

@@ -1,0 +1,11 @@
+"""A rank that Lightning starts under `run`: `python -m torchpace._cli.rank OPTIONS [-m] SCRIPT`."""
+
+import base64
+import pickle
+import sys
+
+from .run import execute
+
+if __name__ == "__main__":
+    options, is_module = pickle.loads(base64.b64decode(sys.argv[1])), sys.argv[2] == "-m"
+    sys.exit(execute(sys.argv[2 + is_module :], is_module, options))
