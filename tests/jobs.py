@@ -90,10 +90,10 @@ class MadeUp:
         self._found = examine(recorder_of(registry), snapshot, wait=True)
         snapshot.timers = {n: TimerTotals(_stats(rng), _stats(rng), 1, 1) for n in snapshot.timers}
 
-    def write(self, rank, wait_ms=40.0, status=(), age_s=0, **changes):
-        stages = dict.fromkeys(self._snapshot.timers, 10.0)
+    def write(self, rank, wait_ms=40.0, status=(), age_s=0, usual_ms=100.0, **changes):
+        stages = dict.fromkeys(self._snapshot.timers, usual_ms / 10)
         waits = {"waits": {"timer9": wait_ms}, "single_waits_ms": [wait_ms] * 48}
-        outline = replace(self._found.outline, step_ms=100.0, stages=stages, **waits)
+        outline = replace(self._found.outline, step_ms=usual_ms, stages=stages, **waits)
         results = self._found._replace(outline=outline).results(self._snapshot)
         beat = Beat(1, time.time() - age_s, 60, 10, 40, 100, "timer1", "", 0, 15, False, False, [])
         first = {"format": FORMAT, "version": 1} | json.loads(line_of(replace(beat, **changes)))

@@ -568,3 +568,17 @@ def test_transformers_gives_steps_samples_and_checkpoints_also_after_a_resume(
     whole, resumed = train(), train(str(tmp_path / "checkpoint-4"))
     assert (whole.steps, samples(whole), whole.timers["checkpoint"].count) == (9, 72, 3)
     assert (resumed.steps, samples(resumed), resumed.timers["checkpoint"].count) == (5, 40, 2)
+
+
+def test_an_evaluation_may_call_the_model_inside_a_wrapper():
+    model, optimizer = parts()
+    wrapper = nn.Sequential(model)  # as DDP holds it
+    with as_under_run() as found:
+        for index, x in enumerate(DataLoader(DATA, 4)):
+            wrapper.train()(x).sum().backward()
+            optimizer.step()
+            if index % 10 == 5:
+                with torch.no_grad():
+                    wrapper.eval()[0](x)
+    timers = found[0].timers
+    assert (found[0].steps, timers["forward"].count, timers["eval"].count) == (20, 20, 2)

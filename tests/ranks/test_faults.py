@@ -61,7 +61,7 @@ def test_a_long_pause_is_no_hang(tmp_path, fault):
         ("slow", "straggler", "wait for rank 2"),
         ("uneven", "straggler", "it has 500 tokens a step, and the others 100"),
         ("turns", "communication", "take turns to be late"),
-        ("link", "communication", "the link is slow"),
+        ("link", "communication", "The link is slow"),
     ],
 )
 def test_kinds_of_lateness_are_told_apart_inside_one_timer(tmp_path, fault, bottleneck, words):

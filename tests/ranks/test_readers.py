@@ -43,6 +43,15 @@ def test_a_job_of_1024_ranks_is_read_without_torch(tmp_path):
     assert tp.Report.load(tmp_path).meters["meter0"].count == 1024 * 2000
 
 
+@pytest.mark.parametrize(("slow_ms", "straggler"), [(4.4, None), (12.0, 1)])
+def test_ranks_that_never_wait_need_a_clear_lag_to_have_a_straggler(tmp_path, slow_ms, straggler):
+    job = MadeUp(tmp_path, 2)
+    job.write(0, wait_ms=0, usual_ms=3.7)
+    job.write(1, wait_ms=0, usual_ms=slow_ms)
+    found = tp.Report.load(tmp_path).diagnosis.straggler
+    assert (found and found.rank) == straggler
+
+
 def test_under_nccl_the_rank_with_no_unfinished_collective_is_the_hung_one(tmp_path):
     job = MadeUp(tmp_path, 4).write_all(status=pending(9), **IN_CUDA)
     assert states(seen(tmp_path)) == ["hung"] * 4 and "the network" in seen(tmp_path).notes[0]

@@ -125,6 +125,8 @@ class Evaluations:
             self.end()
         if (key := id(module)) not in self._trained:
             self._trained[key] = weakref.ref(module, lambda _: self._trained.pop(key, None))
+            if len(children := list(module.children())) == 1:  # such as the model inside DDP
+                self._note_training(children[0])
 
     def before_replayed_inference(self, graph: object) -> bool:
         """As `before_forward`, once training has begun."""

@@ -82,7 +82,7 @@ def verdict(report: Report) -> list[str]:
         bound = "" if found.idle_by_line else "at least "  # the timers alone give no more
         first += f" The GPU idles {bound}{milliseconds(found.idle_ms)} ms a step"
         first += f" ({', '.join(parts[:4])})."
-    if found.communication_ms:
+    if found.communication_ms and found.straggler is None:  # the late rank hardly waits
         first += (
             f" Computing waits {milliseconds(found.communication_ms)} ms a step for collectives."
         )

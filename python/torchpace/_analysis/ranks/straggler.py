@@ -15,6 +15,8 @@ from ..diagnosis.advice import UNLESS_A_RANK_IS_LATE, where
 from .outline import Outline
 
 _WORTH_NAMING = 0.1  # of a step
+# Ranks differ by a few ms for no lasting reason. Where nobody waits, the lag must pass both.
+_BEYOND_NOISE, _BEYOND_NOISE_MS = 0.2, 5.0
 _EXPLAINS = 0.5
 _NEARLY = 0.8
 _FEWEST_WAITS = 8  # of single steps, for each rank
@@ -55,13 +57,14 @@ def _uneven_work(ranks: Outlines, late: int, excess_ms: float) -> str:
 def _one_is_late(ranks: Outlines, diagnosis_of: DiagnosisOf) -> Verdict | None:
     late = max(ranks, key=lambda rank: ranks[rank].work_ms)
     slowest, usual_ms = ranks[late], _usual(ranks, late, lambda each: each.work_ms)
-    if (excess_ms := slowest.work_ms - usual_ms) < _WORTH_NAMING * slowest.step_ms:
+    excess_ms = slowest.work_ms - usual_ms
+    is_awaited = _usual(ranks, late, lambda each: each.wait_ms) >= _EXPLAINS * excess_ms
+    least_ms = (min if is_awaited else max)(_BEYOND_NOISE * slowest.step_ms, _BEYOND_NOISE_MS)
+    if excess_ms < max(_WORTH_NAMING * slowest.step_ms, least_ms):
         return None
     by_timer = {t: _excess_ms(ranks, late, t) for t in slowest.stages} or {UNTIMED: excess_ms}
     timer, own = max(by_timer, key=by_timer.__getitem__), diagnosis_of(late)
-    who = f"The other ranks wait for rank {late}, which"
-    if _usual(ranks, late, lambda each: each.wait_ms) < _EXPLAINS * excess_ms:
-        who = f"Rank {late}"
+    who = f"The other ranks wait for rank {late}, which" if is_awaited else f"Rank {late}"
     words = f"{who} takes {brief(by_timer[timer])} ms more {where(timer)}."
     least_ms = usual_ms + _NEARLY * excess_ms
     if alike := [rank for rank, each in ranks.items() if rank != late and each.work_ms > least_ms]:
@@ -114,7 +117,7 @@ def _none_stands_out(ranks: Outlines, usual: Verdict) -> Verdict:
     step_ms = statistics.fmean(each.step_ms for each in ranks.values())
     late_ms = statistics.fmean(each.wait_ms for each in ranks.values()) - link_ms
     if late_ms < max(_WORTH_NAMING * step_ms, link_ms):
-        words = "Even the last rank to arrive waits, so the link is slow:"
+        words = "Even the last rank to arrive waits. The link is slow, so"
         words = found.advice.replace(UNLESS_A_RANK_IS_LATE, words)
         return usual._replace(diagnosis=replace(found, advice=words))
     fix = "Look for what varies between steps, such as batches, input or garbage collection"
