@@ -90,12 +90,14 @@ void bind_mark(py::module_& module) {
 }  // namespace
 
 py::object to_python(const metrics::MeterTotals& totals) {
-  return types_in("snapshot").attr("MeterTotals")(totals.stats, totals.last, totals.nonfinite_sum);
+  return types_in("snapshot")
+      .attr("MeterTotals")(totals.stats, totals.last, totals.nonfinite_sum, totals.first_nonfinite);
 }
 
 metrics::MeterTotals meter_totals_from(py::handle totals) {
   return {get<Stats>(totals, "stats"), get<std::optional<double>>(totals, "last"),
-          get<double>(totals, "nonfinite_sum")};
+          get<double>(totals, "nonfinite_sum"),
+          get<std::optional<int64_t>>(totals, "first_nonfinite")};
 }
 
 void bind_registry(py::module_& module) {

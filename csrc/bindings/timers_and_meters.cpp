@@ -74,8 +74,7 @@ PyObject* decorate(PyObject* self, PyObject* arguments, PyObject* keywords) {
 void bind_span(py::module_& module) {
   static auto methods = std::to_array<PyMethodDef>({
       {"__enter__", of_self<span::enter>, METH_NOARGS, nullptr},
-      {"__exit__", as_method(of_self<span::exit, PyObject* const*, Py_ssize_t>), METH_FASTCALL,
-       nullptr},
+      with_keywords<span::exit>("__exit__"),
       {"ready", of_self<span::ready>, METH_NOARGS,
        "Whether device_ms can be read without waiting."},
       {"_discard", of_self<span::discard>, METH_NOARGS, "Ends the span without counting it."},
@@ -112,6 +111,7 @@ py::object totals_of(py::handle self) {
   return to_python(metrics::totals_of(meter::settled(self)));
 }
 py::object val_of(py::handle self) { return totals_of(self).attr("last"); }
+py::object first_nonfinite_of(py::handle self) { return totals_of(self).attr("first_nonfinite"); }
 
 py::object restore(py::handle self, Arguments arguments) {
   if (arguments.positional.size() != 1) throw py::type_error("expected a meter's totals");
@@ -138,6 +138,8 @@ void bind_meter(py::module_& module) {
       {"sum", of_self<sum_of>, nullptr, "The sum of value * n.", nullptr},
       {"count", of_self<count_of>, nullptr, "The sum of n.", nullptr},
       {"nonfinite", of_self<nonfinite_of>, nullptr, "How many values were NaN or inf.", nullptr},
+      {"first_nonfinite_step", of_self<first_nonfinite_of>, nullptr,
+       "The step at which the first of those came, or None.", nullptr},
       {"_origin", of_self<meter::origin>, nullptr, nullptr, nullptr},
       {"_totals", of_self<totals_of>, nullptr, nullptr, nullptr},
       {},
@@ -177,6 +179,8 @@ void bind_timers_and_meters(py::module_& module) {
       with_keywords<in_given_registry<meter::find>>("meter_in"),
       with_keywords<in_given_registry<step>>("step_in"),
       {"is_inside", of_argument<span::is_inside>, METH_O, nullptr},
+      {"innermost_timer", of_self<span::innermost_name>, METH_NOARGS, nullptr},
+      {"sampled_span", of_argument<span::make_sampled>, METH_O, nullptr},
       {"fresh_span", of_argument<span::fresh_copy>, METH_O, nullptr},
       {},
   });

@@ -90,6 +90,12 @@ py::object make(Registry& registry, Arguments arguments) {
   return self;
 }
 
+py::object make_sampled(py::handle name) {
+  py::object self = new_span(default_registry().core, name);
+  state_of(self).span.is_sampled = true;
+  return self;
+}
+
 py::object fresh_copy(py::handle self) {
   if (Py_TYPE(self.ptr()) != span_type) throw py::type_error("fresh_span: expected a span");
   const SpanState& original = state_of(self);
@@ -129,7 +135,10 @@ py::object extend(py::handle self) {
   return py::none();
 }
 
-py::object exit(py::handle self) {
+py::object exit(py::handle self, Arguments error) {
+  if (error.positional.size() > 1 && error.positional[1] != Py_None) {
+    callback("note_failure")(py::handle(error.positional[1]));
+  }
   const py::object ending = state_of(self).reentries ? take_ending(self) : py::object();
   SpanState& state = state_of(ending ? py::handle(ending) : self);
   if (state.phase == Phase::kOpen) {
@@ -177,6 +186,11 @@ void destroy(PyObject* self) {
   state.~SpanState();
   PyObject_Free(self);
   Py_DECREF(span_type);
+}
+
+py::object innermost_name(py::handle /*module*/) {
+  const metrics::Timer* timer = default_registry().core->innermost(current_task());
+  return py::str(timer != nullptr ? timer->name() : "");
 }
 
 py::object is_inside(py::handle name) {

@@ -28,13 +28,15 @@ inline bool is_profiling = false;
 namespace span {
 
 py::object make(Registry& registry, Arguments arguments);
+// In the default registry. See Note [Sampled spans].
+py::object make_sampled(py::handle name);
 py::object fresh_copy(py::handle self);
 py::object origin(py::handle self);
 py::object enter(py::handle self);
 // As if the thread and task that have `outer` open did so.
 py::object enter_inside(py::handle self, py::handle outer);
 py::object extend(py::handle self);
-py::object exit(py::handle self);
+py::object exit(py::handle self, Arguments error);
 py::object discard(py::handle self);
 py::object ready(py::handle self);
 py::object host_ms(py::handle self);
@@ -43,6 +45,7 @@ void destroy(PyObject* self);
 
 // Whether this task's innermost timer in the default registry has that name of its own.
 py::object is_inside(py::handle name);
+py::object innermost_name(py::handle module);
 
 }  // namespace span
 }  // namespace torchpace::interpreter

@@ -29,6 +29,7 @@ struct PendingSpan {
   const void* task = nullptr;
   std::shared_ptr<double> paused_ms;                  // see Span
   std::vector<std::shared_ptr<double>> outer_paused;  // of the spans around this pause
+  bool is_sampled = false;
 };
 
 struct PendingValue {
@@ -36,6 +37,7 @@ struct PendingValue {
   Scalar weight;
   std::shared_ptr<Meter> meter;  // null: not to be counted
   int64_t update = 0;
+  StepNumber step;
 };
 
 struct Pending {

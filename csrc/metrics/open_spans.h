@@ -8,10 +8,15 @@
 
 namespace torchpace::metrics {
 
+// Note [Sampled spans]
+// These are taken in only some steps, and may begin and end on any thread. So they nest in nothing,
+// the diagnosis does not see them, and their share is that of the steps that had any.
+
 // One use of a timer. It must stay at its address from Registry::enter to exit or abandon.
 struct Span {
   Placement placement;
   bool pauses = false;
+  bool is_sampled = false;
   const void* task = nullptr;  // spans nest within one task
   std::thread::id thread;
 

@@ -68,6 +68,7 @@ void Registry::follow_pauses(bool ends_unknown_time) {
     is_stopped() ? signs_.resume(time) : signs_.pause(time);
   }
   pause_ = std::move(innermost);
+  switched_at_ = now();
   if (pulse_) pulse_->show(pulse_->read().timer, pause_.name);
   push_boundary({Action::kSwitch, {}, pause_, ends_unknown_time});
 }
@@ -76,6 +77,10 @@ void Registry::enter(Span& span, std::string_view name) {
   span.outcome = nullptr;
   if (!enabled) {
     span.begin.host = now();
+    return;
+  }
+  if (span.is_sampled) {
+    enter_sampled(span, name);
     return;
   }
   wake(span.thread);
@@ -101,7 +106,44 @@ void Registry::extend(Span& span) {
   push_boundary({Action::kSwitch, {}, pause_});
 }
 
+void Registry::enter_sampled(Span& span, std::string_view name) {
+  if (is_stopped() || warmup_left_ > 0) return;
+  span.timer = &names.timer(nullptr, name);
+  span.step = clock_started_ ? sampled_serial_ = serial_ : StepShare::kNoStep;
+  span.range = device::start_range(span.timer->name().c_str());
+  span.begin.captured = false;
+  record(span.begin, span.placement);
+}
+
+void Registry::exit_sampled(Span& span) {
+  // The timer is gone after a reset, and a pause inside the span would be most of it.
+  const bool counts = span.timer != nullptr && span.begin.host > switched_at_ &&
+                      !span.begin.captured && lanes_.size() < kMaxInFlight;
+  Mark end;
+  if (counts) record(end, placement_of_end(span));
+  if (counts && !end.captured) {
+    const int64_t step = span.step == serial_ ? serial_ : StepShare::kNoStep;
+    Durations& host = span.timer->host;
+    span.host_ms = to_ms(end.host - span.begin.host);
+    add_duration(host, span.host_ms, 0, StepShare::kNoStep, windows.current().get());
+    host.sampled_share.add(step, span.host_ms);
+    if (const device::Stream stream = end.stream; end.event) {
+      queue(stream, {PendingSpan{.begin = std::move(span.begin),
+                                 .end = std::move(end),
+                                 .timer = span.timer,
+                                 .step = step,
+                                 .outcome = std::make_shared<Outcome>(),
+                                 .is_sampled = true}});
+    }
+  }
+  abandon(span);
+}
+
 void Registry::exit(Span& span) {
+  if (span.is_sampled) {
+    exit_sampled(span);
+    return;
+  }
   const bool has_room = !span.begin.event || lanes_.size() < kMaxInFlight;
   if (!has_room) {
     notes.add(Note::kTooManyInFlight);
@@ -160,6 +202,7 @@ void Registry::abandon(Span& span) {
   if (std::exchange(span.timer, nullptr) == nullptr) return;
   device::end_range(span.range);
   span.begin.event = {};
+  if (span.is_sampled) return;
   span.paused_device_ms = nullptr;
   open_.remove(span);
   show_timer(span.task);
@@ -188,7 +231,8 @@ void Registry::update(const std::shared_ptr<Meter>& meter, Scalar value, Scalar 
     return;
   }
   const device::Stream stream = weight.in_flight() ? weight.stream() : value.stream();
-  queue(stream, {PendingValue{std::move(value), std::move(weight), meter, ++meter->updates}});
+  queue(stream, {PendingValue{std::move(value), std::move(weight), meter, ++meter->updates,
+                              step_number()}});
 }
 
 void Registry::queue(device::Stream stream, Pending pending) {
@@ -205,9 +249,11 @@ void Registry::step(std::optional<int64_t> given_index, Counts counts, const voi
   if (std::exchange(stepping_thread_, thread) != thread) follow_pauses();
   ++steps;
   index = given_index.value_or(index + 1);
+  if (step_number_) *std::exchange(step_number_, nullptr) = index;
   if (!enabled) return;
   StepClock::Boundary boundary{
       .action = Action::kUnmeasuredStep, .step = serial_++, .number = index, .task = task};
+  boundary.is_sampled = boundary.step == sampled_serial_;
   if (warmup_left_ > 0) {
     --warmup_left_;
   } else if (clock_started_ && !has_rested) {
@@ -252,9 +298,12 @@ void Registry::begin_loop() {
 void Registry::restart_step() {
   if (!enabled || is_stopped()) return;
   for (auto& [name, timer] : names.timers) {
-    timer.host.share.forget(serial_);
-    timer.device.share.forget(serial_);
+    for (Durations* durations : {&timer.host, &timer.device}) {
+      durations->share.forget(serial_);
+      durations->sampled_share.forget(serial_);
+    }
   }
+  sampled_serial_ = StepShare::kNoStep;
   lanes_.for_each([&](Pending& pending) {
     auto* span = std::get_if<PendingSpan>(&pending.item);
     if (span != nullptr && span->step == serial_) span->step = StepShare::kNoStep;
@@ -283,6 +332,11 @@ bool Registry::wake(std::thread::id thread) {
 
 void Registry::add_device_time(const PendingSpan& span, Window* window) {
   const double ms = *span.outcome->ms;
+  if (span.is_sampled) {
+    add_duration(span.timer->device, ms, 0, StepShare::kNoStep, window);
+    span.timer->device.sampled_share.add(span.step, ms);
+    return;
+  }
   const double paused_ms = span.paused_ms ? *span.paused_ms : 0;
   for (const auto& outer : span.outer_paused) *outer += ms;
   add_duration(span.timer->device, ms, paused_ms, span.step, window);
@@ -321,6 +375,9 @@ bool Registry::settle(PendingValue& value, Window* window) {
   try {
     if (!value.weight.poll() || !value.value.poll()) return false;
     if (value.meter) {
+      if (!Stats::accepts(value.value.value(), value.weight.value())) {
+        note_nonfinite(*value.meter, value.step);
+      }
       fold(*value.meter, value.value.value(), value.weight.value(), value.update, window);
     }
   } catch (const device::Error& error) {
@@ -369,6 +426,8 @@ void Registry::reset(int64_t warmup_steps) {
   windows.reset();
   notes = {};
   steps = index = 0;
+  step_number_ = nullptr;
+  switched_at_ = now();
   signs_ = {};
   wakes_after_ = 0;
   warmup_left_ = warmup_steps;

@@ -36,6 +36,7 @@ class Registry {
   void extend(Span& span);
 
   void update(Meter& meter, double value, double weight) {
+    if (!Stats::accepts(value, weight)) note_nonfinite(meter, step_number());
     fold(meter, value, weight, ++meter.updates, windows.current().get());
   }
   void update(const std::shared_ptr<Meter>& meter, Scalar value, Scalar weight);
@@ -82,6 +83,8 @@ class Registry {
 
  private:
   void record(Mark& mark, const Placement& placement = {});
+  void enter_sampled(Span& span, std::string_view name);
+  void exit_sampled(Span& span);
   void push_boundary(StepClock::Boundary boundary);
   void follow_pauses(bool ends_unknown_time = false);
   bool is_stepping(std::thread::id thread) const {
@@ -96,6 +99,14 @@ class Registry {
   void add_device_time(const PendingSpan& span, Window* window);
   bool settle(PendingSpan& span, Window* window);
   bool settle(PendingValue& value, Window* window);
+
+  const StepNumber& step_number() {
+    if (!step_number_) step_number_ = std::make_shared<int64_t>(index + 1);
+    return step_number_;
+  }
+  static void note_nonfinite(Meter& meter, const StepNumber& step) {
+    if (!meter.first_nonfinite || *step < *meter.first_nonfinite) meter.first_nonfinite = step;
+  }
 
   void fold(Meter& meter, double value, double weight, int64_t update, Window* window) {
     meter.stats.add(value, weight);
@@ -116,8 +127,11 @@ class Registry {
   StepClock::Pause pause_;
   SignReader signs_;
   uint64_t frees_ = 0;
-  Ns wakes_after_ = 0;  // zero unless it rests
-  int64_t serial_ = 0;  // of the step in progress; never reset
+  Ns wakes_after_ = 0;      // zero unless it rests
+  int64_t serial_ = 0;      // of the step in progress; never reset
+  StepNumber step_number_;  // likewise, once it has been asked for
+  int64_t sampled_serial_ = StepShare::kNoStep;
+  Ns switched_at_ = 0;  // of the latest reset, or start or end of a pause
   const void* stepping_task_ = nullptr;
   int64_t warmup_left_ = 0;
   bool clock_started_ = false;

@@ -46,6 +46,7 @@ struct Durations {
   Column column;
   Stats stats;
   StepShare share;
+  StepShare sampled_share;  // see Note [Sampled spans]
 };
 
 struct Timer {
@@ -61,6 +62,9 @@ struct Timer {
   const std::string& name() const { return host.column.name; }
 };
 
+// A step's index, as sinks are told. It may change when that step ends.
+using StepNumber = std::shared_ptr<int64_t>;
+
 struct Meter {
   Column column;
   Stats stats;
@@ -68,6 +72,7 @@ struct Meter {
   double last = 0;
   int64_t last_update = 0;  // which update `last` came from; values can land out of order
   int64_t updates = 0;
+  StepNumber first_nonfinite;
   int64_t order = 0;
 };
 

@@ -4,7 +4,8 @@ namespace torchpace::metrics {
 
 MeterTotals totals_of(const Meter& meter) {
   const auto last = meter.last_update > 0 ? std::optional(meter.last) : std::nullopt;
-  return {meter.stats, last, meter.nonfinite_sum};
+  const auto first = meter.first_nonfinite ? std::optional(*meter.first_nonfinite) : std::nullopt;
+  return {meter.stats, last, meter.nonfinite_sum, first};
 }
 
 void restore(Registry& registry, Meter& meter, const MeterTotals& totals) {
@@ -13,6 +14,8 @@ void restore(Registry& registry, Meter& meter, const MeterTotals& totals) {
   meter.last = totals.last.value_or(0);
   meter.last_update = meter.updates = totals.last ? 1 : 0;
   meter.nonfinite_sum = totals.nonfinite_sum;
+  if (totals.first_nonfinite)
+    meter.first_nonfinite = std::make_shared<int64_t>(*totals.first_nonfinite);
 }
 
 Snapshot snapshot_of(const Registry& registry) {
@@ -20,10 +23,13 @@ Snapshot snapshot_of(const Registry& registry) {
   const int64_t step = registry.current_step();
   Snapshot copy{registry.steps, registry.index, registry.clock.step_ms, {}, {},
                 names.counts,   registry.notes};
+  const auto in_steps = [&](const Durations& durations) {
+    return durations.share.before(step) +
+           durations.sampled_share.before(step) * registry.clock.sampling_factor();
+  };
   for (const auto& [name, timer] : names.timers) {
-    copy.timers.emplace_back(
-        name, TimerTotals{timer.host.stats, timer.device.stats, timer.host.share.before(step),
-                          timer.device.share.before(step)});
+    copy.timers.emplace_back(name, TimerTotals{timer.host.stats, timer.device.stats,
+                                               in_steps(timer.host), in_steps(timer.device)});
   }
   for (const auto& [name, meter] : names.meters) copy.meters.emplace_back(name, totals_of(*meter));
   std::ranges::sort(copy.timers, {}, [&](auto& each) { return names.timers.at(each.first).order; });

@@ -15,6 +15,7 @@ struct MeterTotals {
   Stats stats;
   std::optional<double> last;
   double nonfinite_sum = 0;
+  std::optional<int64_t> first_nonfinite;
 };
 
 // Timers and meters are in the order of their first use.

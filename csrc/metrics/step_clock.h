@@ -45,6 +45,7 @@ class StepClock {
     const void* task = nullptr;
     uint64_t items = 0;  // how many had been pushed to the lanes
     Signs signs;
+    bool is_sampled = false;
   };
 
   // The other parts of the registry.
@@ -68,6 +69,9 @@ class StepClock {
   // Up to the last boundary, or to the latest `until` so far if that is later.
   Wall wall(Ns until);
 
+  // What makes a sum over the sampled steps stand for all. See Note [Sampled spans].
+  double sampling_factor() const { return sampled_ms_ > 0 ? wall_.training / sampled_ms_ : 0; }
+
   uint64_t passed() const { return passed_; }
   uint64_t pushed() const { return passed_ + queue_.size(); }
 
@@ -88,6 +92,7 @@ class StepClock {
   Ns began_ = 0;
   Ns read_until_ = 0;
   Wall wall_;
+  double sampled_ms_ = 0;
   Mark previous_;
   Pause pause_;
   bool has_started_ = false;

@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # spares importing `typing`
 if TYPE_CHECKING:
     from . import meters, shards, trace
     from ._analysis.compare import compare
+    from ._auto.modules import time_modules
     from ._experiments.sweep import sweep
     from ._metrics.registry import (
         Registry,
@@ -54,6 +55,7 @@ __all__ = [
     "state_dict",
     "step",
     "sweep",
+    "time_modules",
     "trace",
     "watch",
 ]
@@ -62,6 +64,7 @@ _SUBMODULES = ("lightning", "meters", "shards", "trace", "transformers")
 _HOMES = {
     **dict.fromkeys(["ConsoleSink", "JsonSink", "TensorBoardSink"], "_sinks.writers"),
     **dict.fromkeys(["prefetch", "watch"], "_prefetch"),
+    "time_modules": "_auto.modules",
     "publish": "_publishing",
     "Report": "_values.report",
     "Comparison": "_values.comparison",
@@ -77,7 +80,7 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'torchpace' has no attribute {name!r}")
         home = _HOMES.get(name, "_metrics.registry")
-        if home in ("_metrics.registry", "_experiments.sweep", "_publishing"):
+        if home in ("_metrics.registry", "_experiments.sweep", "_publishing", "_auto.modules"):
             # `torchpace run` starts as torch's import ends, and must find no module half loaded.
             _import_module("torch")
         value = globals()[name] = getattr(_import_module(f".{home}", __name__), name)

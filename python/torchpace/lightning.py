@@ -86,4 +86,4 @@ class PaceCallback(TrainerCallback, _callback_class()):  # type: ignore[misc]
         self._finish()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._finish(type(exception).__name__)
+        self._finish(type(exception).__name__, exception)

@@ -102,7 +102,7 @@ class AverageMeter(_Base, native.Meter):
     @property
     def avg(self) -> Any:
         """The weighted mean; the latest value while the count is 0; 0 while empty."""
-        stats, last, nonfinite_sum = self._totals
+        stats, last, nonfinite_sum, _ = self._totals
         if stats.count:
             return (stats.sum + nonfinite_sum) / stats.count
         return 0 if last is None else last

@@ -209,3 +209,24 @@ def test_unread_meters_hold_a_bounded_number_of_events_and_never_block():
                 tp.meter("m").update(value)
     assert grown["live_events"] < 20
     assert (grown["pinned_bytes"], grown["blocking_calls"]) == (0, 0)
+
+
+@pytest.mark.parametrize(("first", "stride"), [(1, 1), (0, 1), (5000, 1000)])
+def test_the_first_nonfinite_value_keeps_its_step(device, first, stride):
+    values = torch.tensor([1, 1, math.nan, 1, math.inf]).to(device)
+    if device == "cuda":
+        gpu_work(20)  # so that all are read after their steps have ended
+    for position, value in enumerate(values):
+        tp.meter("loss").update(value)
+        tp.meter("fine").update(1)
+        tp.step(first + position * stride)
+    step = first + 2 * stride
+    assert tp.meter("loss").first_nonfinite_step == step
+    tp.load_state_dict(tp.state_dict())
+    tp.meter("loss").update(math.nan)
+    report = tp.report()
+    assert [each.first_nonfinite_step for each in report.meters.values()] == [step, None]
+    assert f'"loss" was first NaN or inf at step {step}' in str(report)
+    assert f"first NaN or inf at step {step}" in report._repr_html_()
+    tp.meter("loss").reset()
+    assert tp.meter("loss").first_nonfinite_step is None

@@ -23,6 +23,7 @@ class MeterTotals(NamedTuple):
     stats: Stats
     last: float | None
     nonfinite_sum: float = 0.0  # what plain arithmetic would have added to the sum
+    first_nonfinite: int | None = None  # a step
 
 
 class CountTotals(NamedTuple):
@@ -113,7 +114,11 @@ def to_state(
             for name, timer in snapshot.timers.items()
         },
         "meters": {
-            name: {**stats_to_state(meter.stats), "last": meter.last}
+            name: {
+                **stats_to_state(meter.stats),
+                "last": meter.last,
+                "first_nonfinite": meter.first_nonfinite,
+            }
             for name, meter in snapshot.meters.items()
         },
         "counts": {name: list(count) for name, count in snapshot.counts.items()},
@@ -142,6 +147,15 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
+def _meter(state: dict[str, Any]) -> MeterTotals:
+    last, first = state["last"], state.get("first_nonfinite")
+    return MeterTotals(
+        stats_from_state(state),
+        None if last is None else float(last),
+        first_nonfinite=None if first is None else _int64(first),
+    )
+
+
 def from_state(state: Any) -> Snapshot:
     """Checks everything, so that restoring the result cannot fail halfway."""
     checks.versioned("load_state_dict", state, _FORMAT, _VERSION, "what state_dict() returned")
@@ -158,12 +172,7 @@ def from_state(state: Any) -> Snapshot:
                 )
                 for name, timer in state["timers"].items()
             },
-            {
-                _name(name): MeterTotals(
-                    stats_from_state(m), None if m["last"] is None else float(m["last"])
-                )
-                for name, m in state["meters"].items()
-            },
+            {_name(name): _meter(meter) for name, meter in state["meters"].items()},
             {
                 _name(name): CountTotals(float(s), _int64(n))
                 for name, (s, n) in state["counts"].items()

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from .._stats import Stats
 from .._values.report import (
@@ -15,7 +16,7 @@ from .._values.report import (
 from .notes import describe
 from .run.ledger import added
 from .run.pace import of_ranks
-from .snapshot import LoaderTotals, Snapshot, TimerTotals
+from .snapshot import LoaderTotals, MeterTotals, Snapshot, TimerTotals
 
 
 def statistics(parts: Iterable[Stats]) -> Statistics:
@@ -26,6 +27,12 @@ def statistics(parts: Iterable[Stats]) -> Statistics:
     p50, p90, p95, p99, p999 = map(stats.percentile, (50, 90, 95, 99, 99.9))
     exact = whole(stats.count), stats.sum, stats.mean, low, high
     return Statistics(*exact, p50, p90, p95, p99, p999, stats.nonfinite)
+
+
+def _meter(ranks: Sequence[MeterTotals]) -> Statistics:
+    steps = [each.first_nonfinite for each in ranks if each.first_nonfinite is not None]
+    merged = statistics(each.stats for each in ranks)
+    return replace(merged, first_nonfinite_step=min(steps, default=None))
 
 
 def _timer(by_rank: dict[int, TimerTotals], ranks: Mapping[int, Snapshot]) -> TimerReport:
@@ -60,7 +67,7 @@ def _prefetch(ranks: Sequence[LoaderTotals]) -> PrefetchReport | None:
 def summarize(by_rank: Mapping[int, Snapshot], rank: int | None, world_size: int) -> Report:
     ranks = by_rank.values()
     timers: dict[str, dict[int, TimerTotals]] = defaultdict(dict)
-    meters: dict[str, list[Stats]] = defaultdict(list)
+    meters: dict[str, list[MeterTotals]] = defaultdict(list)
     rates: dict[str, float] = defaultdict(float)
     skipped: Counter[str] = Counter()
     details: dict[str, str] = {}
@@ -71,7 +78,7 @@ def summarize(by_rank: Mapping[int, Snapshot], rank: int | None, world_size: int
                 timers[name][position] = timer
         for name, meter in snapshot.meters.items():
             if meter.stats.count or meter.stats.nonfinite:
-                meters[name].append(meter.stats)
+                meters[name].append(meter)
         for name, (total, nonfinite) in snapshot.counts.items():
             bad_counts[name] += nonfinite
             if snapshot.step_ms.sum > 0:
@@ -87,7 +94,7 @@ def summarize(by_rank: Mapping[int, Snapshot], rank: int | None, world_size: int
         steps=max(snapshot.steps for snapshot in ranks),
         step_ms=statistics(snapshot.step_ms for snapshot in ranks),
         timers={name: _timer(totals, by_rank) for name, totals in timers.items()},
-        meters={name: statistics(parts) for name, parts in meters.items()},
+        meters={name: _meter(parts) for name, parts in meters.items()},
         rates=dict(rates),
         prefetch=_prefetch([snapshot.loader for snapshot in ranks]),
         skipped=dict(skipped),

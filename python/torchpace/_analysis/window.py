@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _PREFIXES = {"step": "step_ms", "host": "host_ms/", "device": "device_ms/", "count": "rate/"}
+_PREFIXES |= {"memory": "memory/", "mfu": "mfu"}
+_PER_SECOND = ("count", "mfu")
 
 
 class Cell(NamedTuple):
@@ -37,7 +39,7 @@ def scalars_of(cells: Iterable[Cell]) -> dict[str, float]:
         tag = _PREFIXES.get(cell.kind, "") + cell.name
         while tag in scalars:
             tag = "meter/" + tag
-        divisor = step_s if cell.kind == "count" else cell.weight
+        divisor = step_s if cell.kind in _PER_SECOND else cell.weight
         if divisor > 0 and math.isfinite(cell.total / divisor):
             scalars[tag] = cell.total / divisor
         if cell.nonfinite:

@@ -1,7 +1,11 @@
 """What the trainers' callbacks share."""
 
+import os
+import sys
+
 from .._analysis.ranks.record import DONE
-from .._metrics.registry import default_recorder
+from .._metrics.registry import default, default_recorder
+from .._runtime import process
 from .._util.warn import harmless
 from .._values.report import Report
 from .handover import Handover
@@ -45,6 +49,8 @@ class TrainerCallback:
         """The report of the latest training, once that has ended."""
         if self._handover and (spawned := self._handover.take()):
             self.report = spawned
+        if TrainerCallback._running is self and _has_run_out_of_memory():
+            return default.report(wait=False)
         return vars(self).get("report")
 
     @report.setter
@@ -59,8 +65,9 @@ class TrainerCallback:
             Instruments.installed.steps.finish()
         default_recorder.reset(default_recorder.core.began_ns if is_under_run else began_ns)
         default_recorder.resume_at(steps_so_far)
-        TrainerCallback._running = self
+        TrainerCallback._running, self._pid = self, os.getpid()
         self._session.start()
+        process.at_exit(_finish_after_a_crash)
         if self._all_ranks or (self._handover and self._handover.is_in_a_child):
             TrainerCallback._starts += 1
             self._session.merge_ranks(f"callback{self._starts}", shares_the_report=True)
@@ -74,9 +81,23 @@ class TrainerCallback:
         return instruments.steps if instruments else None
 
     @harmless("there is no report")
-    def _finish(self, ending: str = DONE) -> None:
+    def _finish(self, ending: str = DONE, error: BaseException | None = None) -> None:
         if TrainerCallback._running is self:
+            self._session.note(error)
             self.report = report = self._session.finish(ending)
             if self._handover:
                 self._handover.give(report)
             TrainerCallback._running = None  # if that failed, the next start tries again
+
+
+def _has_run_out_of_memory() -> bool:
+    """In the step that is still open."""
+    failure = default_recorder.memory and default_recorder.memory.failure
+    return bool(failure and failure.step > default_recorder.core.index)
+
+
+def _finish_after_a_crash() -> None:
+    """For a trainer that does not say so."""
+    running, error = TrainerCallback._running, getattr(sys, "last_value", None)
+    if running is not None and running._pid == os.getpid():
+        running._finish(type(error).__name__ if error else "an error", error)

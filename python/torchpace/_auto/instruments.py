@@ -18,13 +18,16 @@ from torch.optim.optimizer import (
 )
 
 from .._analysis.inputs import BATCH_WAIT, REPLAY
-from .._runtime import fetches, process, torch_compat
+from .._metrics.registry import default_recorder
+from .._runtime import autograd_compat, fetches, process, torch_compat
 from .._runtime.compilations import compilations
 from .._runtime.core import native
 from .._util.warn import harmless
 from .._values.pace import CHECKPOINT, COMPILE
 from . import checkpoints
+from .flops.counter import FlopCounter
 from .graphs import Captured
+from .modules.found import FoundModels
 from .optimizers import OptimizerTimer
 from .patches import Patches, Wrap
 from .samples import BatchSizes
@@ -49,8 +52,10 @@ class Instruments:
 
     installed: "Instruments | None" = None
 
-    def __init__(self) -> None:
+    def __init__(self, module_depth: int | None = None) -> None:
         self.steps = Steps()
+        self._flops = FlopCounter()
+        self._models = FoundModels(module_depth) if module_depth else None
         self._thread: int | None = None
         self._inside = False  # one of the timed calls
         self._backward: native.Span | None = None
@@ -75,6 +80,8 @@ class Instruments:
         patches.add(torch.cuda.CUDAGraph, "replay", timed(self._replaying, self._replayed))
         for module, path in checkpoints.WRITERS:
             patches.add_once_imported(module, path, timed(self._saving))
+        patches.add_once_imported(*autograd_compat.GRAPH_COMPILER, self._tracing)
+        default_recorder.count_flops = self._flops.take
         fetches.around = timed(self._delivering, self._fetched)(_deliver)
         compilations.open_pause = self._compiling
 
@@ -94,12 +101,15 @@ class Instruments:
 
     def abandon(self) -> None:
         Instruments.installed = self._thread = fetches.around = None
+        default_recorder.count_flops = None
+        if self._models is not None:
+            self._models.remove()
         self._patches.remove()
 
     def remove(self) -> None:
-        self.abandon()
         self._optimizer.abandon()
         self.steps.finish()
+        self.abandon()
 
     def _timed(
         self,
@@ -142,6 +152,14 @@ class Instruments:
             return patched
 
         return wrap
+
+    def _tracing(self, original: Any) -> Any:
+        def compile_graph(tracer: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._flops.is_on:
+                self._flops.note_traced(graph)
+            return original(tracer, graph, *args, **kwargs)
+
+        return compile_graph
 
     def _span(self, name: str) -> native.Span | None:
         if self._optimizer.running is not None:
@@ -189,6 +207,10 @@ class Instruments:
         is_loss = isinstance(args[0], torch_compat.LOSSES)
         in_optimizer = self._optimizer.running is not None
         self.steps.before_forward(args[0], (args, kwargs), is_loss, in_optimizer)
+        if self._flops.is_on and not is_loss:
+            self._flops.before_forward(args, kwargs)
+        if self._models is not None:
+            self._models.note(args[0])
         return self._span("loss" if is_loss else "forward")
 
     @_hook
@@ -204,6 +226,8 @@ class Instruments:
             self._capture.backward(roots)
             return None
         self.steps.before_backward(roots, 0, self._optimizer.running is not None)
+        if self._flops.is_on:
+            self._flops.before_backward(roots)
         self._backward = self._span("backward")
         return self._backward
 
@@ -247,6 +271,7 @@ class Instruments:
     @_hook
     def _replaying(self, args: Any, kwargs: Any) -> native.Span | None:
         self._graphs.setdefault(args[0], Captured()).before_replay(self.steps)
+        self._flops.note_uncounted("CUDA graphs")
         return self._span(REPLAY)
 
     @_hook

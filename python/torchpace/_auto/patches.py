@@ -48,7 +48,7 @@ class Patches:
         else:
             _wait_for(module)
 
-    @harmless("some checkpoints count as steps")
+    @harmless("a library's calls are not seen")
     def _add_for(self, module: str) -> None:
         package = sys.modules.get(module.rpartition(".")[0])
         for path, wrap in self._later.pop(module, ()):

@@ -42,7 +42,7 @@ class Session:
         if (folder := self._outputs.tensorboard) is not None:
             self._sink = default.add_sink(TensorBoardSink(folder), every=self._outputs.every)
 
-    def start(self) -> None:
+    def start(self, module_depth: int | None = None) -> None:
         self._start_logging()
         self._is_nested, self._is_finishing = Instruments.installed is not None, False
         self._publisher = None
@@ -50,7 +50,7 @@ class Session:
             return
         if not self._is_nested:
             default_recorder.is_stepped_by_hand = False
-            self._instruments = Instruments()
+            self._instruments = Instruments(module_depth)
             self._instruments.install()
         if self._outputs.publish is not None:
             self._start_publishing()
@@ -108,6 +108,12 @@ class Session:
             self._deliver(report, ends)
         if ends:
             default_recorder.sinks.flush(0, _IN_A_HURRY_S)
+
+    @harmless("the report will not say what held the memory")
+    def note(self, error: BaseException | None) -> None:
+        """The one that ends the run."""
+        if error is not None:
+            default_recorder.note_failure(error, is_the_end=True)
 
     def finish(self, ending: str = DONE) -> Report:
         """Never hangs on the GPU or another rank, and turns a failure to save into a warning."""

@@ -228,6 +228,9 @@ class Steps:
             self._searched.add(id(module))
             largest = max(module.parameters(), key=_size, default=None)
             default_recorder.seen.weights = None if largest is None else largest.dtype
+            default_recorder.seen.convolves = any(
+                isinstance(each, torch_compat.CONVOLUTIONS) for each in module.modules()
+            )
 
     def before_replayed_inference(self, graph: object) -> None:
         self.catch_up()

@@ -19,6 +19,7 @@ class Options:
     steps: int | None
     samples: bool
     prints: bool = True
+    module_depth: int | None = None
 
 
 def _failure(error: BaseException | None) -> str | None:
@@ -50,7 +51,7 @@ class Watch:
         options = self._options
         default.reset(warmup=options.warmup, sample=options.samples)
         self._session = Session(options.outputs, options.prints)
-        self._session.start()
+        self._session.start(options.module_depth)
         default_recorder.core.began_ns = process.began_ns()
         self._limit = options.steps and StepLimit(options.steps)
         if options.all_ranks:
@@ -83,6 +84,7 @@ class Watch:
         if self._limit:
             self._limit.remove()
         if self._session is not None:
+            self._session.note(error)
             self._session.finish(*filter(None, [_failure(error)]))
         elif "torch" not in sys.modules:
             say("torchpace: the script did not import torch, so nothing was timed")

@@ -45,6 +45,9 @@ class Run:
             checks.integer("run", "--warmup", args.warmup, 0),
             None if args.steps is None else checks.integer("run", "--steps", args.steps, 1),
             not args.no_sample,
+            module_depth=None
+            if args.modules is None
+            else checks.integer("run", "--modules", args.modules, 1),
         )
 
     def execute(self) -> int:
@@ -112,5 +115,8 @@ def add_commands(commands: Any) -> None:
         "--no-sample", action="store_true", help="turn off the gauge, which looks at the GPU"
     )
     run.add_argument("--steps", type=int, metavar="N", help="end the script after N steps")
+    run.add_argument(
+        "--modules", type=int, metavar="DEPTH", help="time the model's submodules, down to DEPTH"
+    )
     add_script_arguments(run)
     run.set_defaults(command=Run)

@@ -33,6 +33,7 @@ class Sightings:
     def __init__(self, is_on: bool) -> None:
         self.shapes = Shapes()
         self.weights: torch.dtype | None = None
+        self.convolves = False  # cuDNN does so in TF32, unless told otherwise
         self.autocasts = Autocasts() if is_on else None
         self._batches = 0
 
@@ -75,10 +76,18 @@ def _cpu() -> str:
     return found[1] if found else platform.machine()
 
 
+def arithmetic_of(seen: Sightings) -> dict[str, Any]:
+    device = native.device_in_use()
+    return {
+        "gpu": None if device is None else torch.cuda.get_device_name(device),
+        "precision": seen.precision(),
+        "tf32": None if device is None else torch.backends.cuda.matmul.fp32_precision == "tf32",
+    }
+
+
 @harmless("the report lacks its context")
 def context_of(seen: Sightings, loader: LoaderFacts | None, is_prefetched: bool) -> dict[str, Any]:
     """Only JSON's types. None stands for what was not seen."""
-    device = native.device_in_use()
     loader = loader if loader and loader.per_step else None
     shapes = (loader and loader.batch_shapes) or seen.shapes.by_name
     return {
@@ -91,13 +100,11 @@ def context_of(seen: Sightings, loader: LoaderFacts | None, is_prefetched: bool)
         "cpu": _cpu(),
         "cores": machine.cores(),
         "threads": torch.get_num_threads(),
-        "gpu": None if device is None else torch.cuda.get_device_name(device),
+        **arithmetic_of(seen),
         "world_size": ranks.rank_and_size()[1],
         "batch_shapes": shapes or None,
         **(loader.settings if loader else {}),
         "prefetch": is_prefetched,
-        "precision": seen.precision(),
-        "tf32": None if device is None else torch.backends.cuda.matmul.fp32_precision == "tf32",
         "compiled": torch_compat.has_compiled(),
         "cuda_graphs": torch_compat.has_cuda_graphs(),
     }

@@ -7,20 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from .._analysis.loader.model import Setting
+from .._analysis.mfu import FLOPS, peak_of
 from .._analysis.run.ledger import Ledger, added
 from .._analysis.run.pace import continued, pace_of
 from .._analysis.snapshot import LoaderTotals, Note, Snapshot
+from .._analysis.window import Cell, Window
 from .._observers.loaders.observer import LoaderObserver
+from .._observers.memory import MemoryObserver
 from .._observers.rank import RankObserver
 from .._observers.surroundings import Surroundings
 from .._observers.throttling import ThrottlingObserver, throttling
 from .._runtime import compilations, compiler, process  # noqa: F401 (the first installs itself)
 from .._runtime.core import native
-from .._runtime.observer import Observers
+from .._runtime.observer import Observer, Observers
 from .._sinks.dispatcher import Dispatcher
 from .._stats import Stats
 from .._util.warn import harmless
-from .context import Sightings
+from .._values.report import Peak
+from .context import Sightings, arithmetic_of
 from .padding import PaddingTotals
 
 # A program that falls silent after a report, for longer than both of these, has stopped training.
@@ -34,9 +38,12 @@ _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 class Recorder:
     def __init__(self, core: native.Registry) -> None:
         self.core = core
-        self.sinks = Dispatcher(core)
+        self.sinks = Dispatcher(core, weakref.WeakMethod(self._extra_cells))
         self.warmup = 0
         self.uses_gauge = True
+        self.peak_flops: float | None = None  # as the user gave it
+        self.count_flops: Callable[[], float] | None = None  # of the step that is ending
+        self.lasting_observers: list[Observer] = []  # which outlive a reset
         self.is_stepped_by_hand = False
         self.has_trained = False  # as far as `run` and the callbacks have seen
         self.end_found_pause: Callable[[], object] | None = None  # which would swallow a step
@@ -62,6 +69,11 @@ class Recorder:
         self.observers.add(RankObserver())
         self.core.reset_gauge(is_gauged := self.uses_gauge and self.core.enabled)
         self.seen = Sightings(self.core.enabled)
+        self.uncounted = ""  # why the FLOPs that we count are too few
+        self._uncountable = ""  # why they mean nothing
+        self.memory = MemoryObserver() if self.core.enabled else None
+        for observer in filter(None, [self.memory, *self.lasting_observers]):
+            self.observers.add(observer)
         self.padding: PaddingTotals | None = None
         self.loaders = LoaderObserver() if is_gauged else None
         if self.loaders is not None:
@@ -72,11 +84,44 @@ class Recorder:
         self._compiled_before = compiler.skipped.copy()
 
     def step(self, index: int | None, counts: dict[str, Any]) -> None:
-        if native.step_in(self.core, index, counts):
-            self.sinks.deliver()
+        if self.count_flops is not None and (flops := self.count_flops()):
+            counts.setdefault(FLOPS, flops)
+        has_window = native.step_in(self.core, index, counts)
         self.observers.step()
+        if has_window:
+            self.sinks.deliver()
         if self.after_each_step is not None:
             self.after_each_step()
+
+    def note_failure(self, error: BaseException, is_the_end: bool = False) -> None:
+        if self.memory is not None:
+            self.memory.note(error, is_the_end)
+
+    def stop_counting_flops(self) -> None:
+        """The program gives its own."""
+        self.count_flops, self.uncounted, self._uncountable = None, "", ""
+
+    def give_up_flops(self, reason: str) -> None:
+        self._uncountable = reason
+
+    def peak(self) -> Peak:
+        if self._uncountable:
+            return Peak(caveat=self._uncountable, is_uncounted=True)
+        peak = Peak(self.peak_flops) if self.peak_flops else self._peak_of_the_card() or Peak()
+        return replace(peak, caveat=self.uncounted, is_uncounted=True) if self.uncounted else peak
+
+    @harmless("there is no MFU")
+    def _peak_of_the_card(self) -> Peak:
+        return peak_of(arithmetic_of(self.seen), self.seen.convolves)
+
+    def _extra_cells(self, window: Window) -> list[Cell]:
+        """What the sinks get beside a window of steps."""
+        levels = self.memory.levels if self.memory else {}
+        cells = [Cell("memory", name, size, 1, 0) for name, size in levels.items()]
+        for cell in window.cells:
+            if cell.name == FLOPS and cell.kind == "count" and (peak := self.peak().flops):
+                cells.append(Cell("mfu", "", cell.total / peak, 1, 0))
+        return cells
 
     def count_found_step(self, index: int | None, counts: dict[str, Any]) -> None:
         """For `run` and the callbacks."""

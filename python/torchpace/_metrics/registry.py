@@ -2,6 +2,7 @@
 
 import copyreg
 import math
+import numbers
 import operator
 import reprlib
 import weakref
@@ -10,9 +11,10 @@ from typing import Any
 
 import torch
 
+from .._analysis.mfu import FLOPS
 from .._analysis.snapshot import from_state, to_state
 from .._observers.rank import RankObserver
-from .._runtime import compiler
+from .._runtime import compiler, failures
 from .._runtime.core import native
 from .._runtime.origin import DEVICE_IN_USE, HOST_ONLY
 from .._sinks.dispatcher import SINK_TIMEOUT_S, SinkHandle
@@ -41,7 +43,7 @@ class Registry:
         if self is default:
             return _default, ()
         settings = {"warmup": self._recorder.warmup, "sample": self._recorder.uses_gauge}
-        return _restored, (type(self), settings, self.state_dict())
+        return _restored, (type(self), settings, self.state_dict(), self._recorder.peak_flops)
 
     def gpu_timer(
         self,
@@ -59,7 +61,10 @@ class Registry:
         return native.meter_in(self._recorder.core, name)
 
     def step(self, index: int | None = None, /, **counts: float | torch.Tensor) -> None:
-        """Ends a step. Counts, such as `samples=32`, become rates. Sinks are told `index`."""
+        """Ends a step. Counts, such as `samples=32`, become rates. Sinks are told `index`.
+
+        `flops` is this rank's work in the step, and gives MFU.
+        """
         if torch.compiler.is_dynamo_compiling():
             compiler.note_skipped("value_compiled")
             return
@@ -67,6 +72,8 @@ class Registry:
             self._recorder.end_found_pause()
         if not self._recorder.is_stepped_by_hand:
             self._recorder.hand_steps_over()
+        if self._recorder.count_flops is not None and FLOPS in counts:
+            self._recorder.stop_counting_flops()
         self._recorder.step(None if index is None else _step_index(index), counts)
 
     def report(self, *, wait: bool = True, all_ranks: bool = False) -> Report:
@@ -103,12 +110,25 @@ class Registry:
         """Writes the partial window. Waits for its values, then up to `timeout` s for the sinks."""
         self._recorder.sinks.flush(math.inf, timeout)
 
-    def reset(self, *, warmup: int | None = None, sample: bool | None = None) -> None:
-        """Forgets all values and steps. Sinks stay, and get what the GPU has finished."""
+    def reset(
+        self,
+        *,
+        warmup: int | None = None,
+        sample: bool | None = None,
+        peak_flops: float | None = None,
+    ) -> None:
+        """Forgets all values and steps. Sinks stay, and get what the GPU has finished.
+
+        `peak_flops` is what one rank's device can do in a second, for MFU. With 0 it comes from the
+        card's name again.
+        """
+        peak = None if peak_flops is None else _peak(peak_flops)
         if warmup is not None:
             self._recorder.warmup = checks.integer("reset", "warmup", warmup, 0)
         if sample is not None:
             self._recorder.uses_gauge = sample
+        if peak is not None:
+            self._recorder.peak_flops = peak
         self._recorder.reset()
 
     def state_dict(self) -> dict[str, Any]:
@@ -137,14 +157,26 @@ def _step_index(index: Any) -> int:
     return operator.index(index)
 
 
+def _peak(value: Any) -> float:
+    problem = "reset: peak_flops must be a number of operations a second, such as 989e12, not "
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(problem + reprlib.repr(value))
+    if not 0 <= (peak := float(value)) < math.inf:
+        raise ValueError(problem + repr(value))
+    return peak
+
+
 # Pickles name the next four functions.
 def _default() -> Registry:
     return default
 
 
-def _restored(cls: type[Registry], settings: dict[str, Any], state: dict[str, Any]) -> Registry:
+def _restored(
+    cls: type[Registry], settings: dict[str, Any], state: dict[str, Any], peak: float | None = None
+) -> Registry:
     registry = cls.__new__(cls)
     Registry.__init__(registry, **settings)
+    registry._recorder.peak_flops = peak
     registry.load_state_dict(state)
     return registry
 
@@ -174,6 +206,8 @@ copyreg.pickle(native.Span, _reduce)
 
 default = _by_address[native.default_registry.address] = Registry.__new__(Registry)
 default._recorder = default_recorder = Recorder(native.default_registry)
+
+failures.listener = default_recorder.note_failure
 
 gpu_timer = native.gpu_timer
 meter = native.meter

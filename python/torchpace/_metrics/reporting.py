@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from .._analysis import mfu
 from .._analysis.diagnosis.caveats import caveats
 from .._analysis.diagnosis.findings import diagnose
 from .._analysis.diagnosis.typical import typical_step
 from .._analysis.disturbance import disturbance
 from .._analysis.inputs import BATCH_WAIT, REPLAY
+from .._analysis.memory.advice import batch_factor, urgency
 from .._analysis.ranks.merge import completed, merge, without_sums
 from .._analysis.ranks.outline import Outline, outline
 from .._analysis.ranks.record import Results, line_of
@@ -119,13 +121,21 @@ def examine(recorder: Recorder, snapshot: Snapshot, wait: bool) -> Examination:
     findings = diagnose(recording)
     recorder.advised = findings.setting
     report = replace(summarize({0: snapshot}, 0, 1), diagnosis=findings.diagnosis)
+    memory, peak = recorder.memory.summary() if recorder.memory else None, recorder.peak()
+    if (used := mfu.mfu_of(report, peak)) and findings.diagnosis.bottleneck == "compute":
+        words = mfu.advice(used, peak, has_room=bool(batch_factor(memory, report.steps)))
+        advice = f"{findings.diagnosis.advice} {words}"
+        report = replace(report, diagnosis=replace(findings.diagnosis, advice=advice))
     report = replace(
         report,
+        memory=memory,
+        _peak=peak,
         loader=recording.loader.report() if recording.loader else None,
         context=recording.context,
         padding=recording.padding.share if recording.padding else None,
         notes=_own_notes(recorder.core, report)
         + sorted(recorder.guesses)
+        + mfu.notes(report, peak)
         + caveats(report, recording, findings),
         trend=[TrendPoint(b.steps, b.total_ms / b.steps, b.max_ms) for b in blocks],
         _trend_ends=[blocks[0].first, blocks[-1].last] if blocks else [],
@@ -134,7 +144,8 @@ def examine(recorder: Recorder, snapshot: Snapshot, wait: bool) -> Examination:
         _predicts_a_gain=findings.predicts_a_gain,
         _disturbance=disturbance(recording),
     )
-    return Examination(without_sums(report), outline(findings, snapshot))
+    shown = replace(outline(findings, snapshot), memory_urgency=urgency(memory))
+    return Examination(without_sums(report), shown)
 
 
 def own_report(snapshot: Snapshot, found: Examination) -> Report:
@@ -152,6 +163,8 @@ def build_report(recorder: Recorder, wait: bool, all_ranks: bool) -> Report:
         )
     snapshot = recorder.snapshot(wait, up_to_now=True)
     recorder.surroundings.look()
+    if recorder.memory is not None:
+        recorder.memory.refresh()
     found = examine(recorder, snapshot, wait)
     if all_ranks and ranks.has_group():
         gathered = gather(found.results(snapshot).data)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import os
 import re
 import shutil
@@ -42,12 +43,26 @@ def cores() -> int:
     return math.ceil(share)
 
 
-def free_bytes() -> int | None:
-    """This rank's share."""
+def free_bytes(held: int = 0) -> int | None:
+    """This rank's share. What it has `held` comes off a container's limit."""
     found = re.search(rb"MemAvailable: *(\d+)", Path("/proc/meminfo").read_bytes())
     limits = [int(found[1]) * 1024] if found else []
-    limits += _numbers("/sys/fs/cgroup/memory.max")
+    limits += [max(n - held * local_ranks(), 0) for n in _numbers("/sys/fs/cgroup/memory.max")]
     return min(limits) // local_ranks() if limits else None
+
+
+class Resident(NamedTuple):
+    bytes: int
+    own_bytes: int  # less files and shared memory, which grow as a mapped dataset is read
+
+
+def resident() -> Resident:
+    file = os.open("/proc/self/statm", os.O_RDONLY)  # a third of the cost of a file object
+    try:
+        pages, shared = map(int, os.read(file, 256).split()[1:3])
+    finally:
+        os.close(file)
+    return Resident(pages * mmap.PAGESIZE, (pages - shared) * mmap.PAGESIZE)
 
 
 def shm_bytes() -> int | None:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._runtime import process
 from .._runtime.core import has_cuda_build, native
+from .._runtime.fetches import HoldsABatch
 from .._util.warn import warn
 from . import tensors
 from .batch import Batch
@@ -23,7 +24,7 @@ _plan_copies = torch.ops.torchpace.plan_copies.default
 
 
 @dataclass
-class Staged:
+class Staged(HoldsABatch):
     batch: Any
     transfer: native.Transfer | None = None
     on_device: list[torch.Tensor] = field(default_factory=list)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from .._util.text import milliseconds, setting
 from .._values.comparison import Comparison
 from .._values.report import Report
-from . import charts, loader, run, run_charts
+from . import charts, loader, memory, run, run_charts
 from .shapes import text
 from .text import (
     comparison_rows,
     conclusions,
     difference_rows,
+    first_nonfinite,
     headline,
     line_rows,
     meter_rows,
@@ -29,6 +30,7 @@ _STYLE = """
 .torchpace .verdict { border-left: 5px solid #c2410c; background: #fff7ed; padding: 12px 16px; }
 .torchpace .verdict.compute { border-color: #15803d; background: #f0fdf4; }
 .torchpace .verdict.undetermined { border-color: #64748b; background: #f1f5f9; }
+.torchpace .alarm { border-left: 5px solid #b91c1c; background: #fef2f2; padding: 8px 16px; }
 .torchpace .quiet { color: #55606e; font-size: 13px; }
 .torchpace table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 .torchpace th, .torchpace td { text-align: right; padding: 2px 8px;
@@ -88,6 +90,8 @@ def report(report: Report) -> str:
         *(f"<p>{text(line)}</p>" for line in (idle, *rest) if line),
         f'</div><p class="quiet">{text(headline(report))}</p>',
     ]
+    alarms = [*memory.failure(report), *first_nonfinite(report)]
+    parts += [f'<p class="alarm">{text(line)}</p>' for line in alarms]
     if sum(report.wall_s.values()) > 0:
         parts += ["<h2>The whole run</h2>", run_charts.wall(report.wall_s)]
         parts += [f'<p class="quiet">{text(line)}</p>' for line in run.wall(report)]
@@ -109,6 +113,8 @@ def report(report: Report) -> str:
     if len(report.trend) > 1:
         parts += ["<h2>Step time over the run</h2>", run_charts.trend(report)]
     parts += [f"<p>{text(line)}</p>" for line in run.pace(report)]
+    if lines := memory.lines(report):
+        parts += ["<h2>Memory</h2>", *(f"<p>{text(line)}</p>" for line in lines)]
     for heading, rows in (("Timers", timer_rows(report)), ("Meters", meter_rows(report))):
         parts += [f"<h2>{heading}</h2>", _table(rows)] * (len(rows) > 1)
     parts += [_ranks(report)] * bool(report.ranks)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from .._util.text import milliseconds, number, paragraphs, printable, table
+from .._util.text import milliseconds, number, paragraphs, printable, rate, table
 from .._values.comparison import Comparison
 from .._values.report import Report
-from . import loader, run
+from . import loader, memory, run
 
 
 def tree(names: Iterable[str]) -> Iterator[tuple[str, int, str]]:
@@ -31,7 +31,9 @@ def headline(report: Report) -> str:
         step = report.step_ms
         spread = f"p50 {milliseconds(step.p50)}, p99 {milliseconds(step.p99)}"
         parts.append(f"{milliseconds(step.mean)} ms a step ({spread})")
-    parts += [f"{number(rate)} {name}/s" for name, rate in report.rates.items()]
+    parts += [rate(name, value) for name, value in report.rates.items()]
+    if report.mfu is not None:
+        parts.append(f"MFU {'at least ' * bool(report._peak.caveat)}{report.mfu:.1%}")
     if report.padding is not None:
         parts.append(f"{report.padding:.0%} padding")
     if report.world_size > 1:
@@ -71,6 +73,14 @@ def meter_rows(report: Report) -> list[list[str]]:
     return [["meter", *columns]] + [
         [name, *(number(getattr(meter, column)) for column in columns)]
         for name, meter in report.meters.items()
+    ]
+
+
+def first_nonfinite(report: Report) -> list[str]:
+    return [
+        f'The meter "{name}" was first NaN or inf at step {meter.first_nonfinite_step}.'
+        for name, meter in report.meters.items()
+        if meter.first_nonfinite_step is not None
     ]
 
 
@@ -127,6 +137,7 @@ def remarks(report: Report) -> list[str]:
 def report(report: Report) -> str:
     blocks = [f"{printable(headline(report))}\n{paragraphs(run.wall(report))}".rstrip()]
     blocks += [table(rows) for rows in (timer_rows(report), meter_rows(report)) if len(rows) > 1]
+    blocks.append(paragraphs([*memory.failure(report), *first_nonfinite(report)]))
     blocks.append(paragraphs(verdict(report)))
     if report.diagnosis.idle_by_line:
         blocks.append(table(line_rows(report, 5), left=(1, 2, 3)))
@@ -134,7 +145,7 @@ def report(report: Report) -> str:
         blocks.append(
             f"{table(loader.stage_rows(report.loader))}\n{paragraphs([loader.workers(report.loader)])}"
         )
-    blocks += [paragraphs(run.pace(report)), paragraphs(remarks(report))]
+    blocks += map(paragraphs, (run.pace(report), memory.lines(report), remarks(report)))
     return "\n\n".join(block for block in blocks if block)
 
 

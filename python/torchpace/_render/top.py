@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._analysis.ranks.overview import Overview, RankView
 from .._analysis.ranks.states import FINISHED, HUNG, LOST, RUNNING, STATES, WAITING
-from .._util.text import duration, milliseconds, number, printable, ranks_in_words, table
+from .._util.text import duration, milliseconds, number, printable, ranks_in_words, rate, table
 
 _URGENCY = {HUNG: 0, LOST: 1, RUNNING: 2, WAITING: 2, FINISHED: 2}
 _FEWEST_ROWS = 4
@@ -23,7 +23,7 @@ def _headline(job: Overview) -> str:
     steps = [rank.step for rank in job.ranks if rank.step is not None]
     parts = [f"Step {max(steps):,}"] if steps else []
     parts += [f"{milliseconds(job.step_ms)} ms a step"] * (job.step_ms is not None)
-    return ", ".join(parts + [f"{number(rate)} {name}/s" for name, rate in job.rates.items()])
+    return ", ".join(parts + [rate(name, value) for name, value in job.rates.items()])
 
 
 def _census(job: Overview) -> str:

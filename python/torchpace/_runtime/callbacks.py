@@ -13,7 +13,7 @@ from .._analysis.notes import warn_of
 from .._analysis.recording import Line, Stack
 from .._util.warn import harmless
 from .._values.report import whole
-from . import source_lines, torch_compat
+from . import failures, source_lines, torch_compat
 from .core import has_cuda_build, native
 from .decorate import decorate
 from .deferred import defer, forget_deferred, take_aged, take_deferred
@@ -64,6 +64,12 @@ def count_allocator_retries() -> None:
     if (device := native.device_in_use()) is not None:
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         native.set_allocator_retries(stats.get("num_alloc_retries", 0))
+
+
+@harmless("the report will not say what held the memory")
+def note_failure(error: object) -> None:
+    if failures.listener is not None and isinstance(error, RuntimeError | MemoryError):
+        failures.listener(error)
 
 
 class Placement(NamedTuple):

@@ -43,6 +43,8 @@ sleep_kernel = _find("torch.cuda:_sleep")
 LoaderIterator = _find("torch.utils.data.dataloader:_BaseDataLoaderIter")
 # Without it `run` times a loss as "forward".
 LOSSES = _find("torch.nn.modules.loss:_Loss") or ()
+# Without it MFU takes float32's peak for convolutions too.
+CONVOLUTIONS = _find("torch.nn.modules.conv:_ConvNd") or ()
 # Without it a meter tries to read a fake tensor, and torch raises.
 FAKE_TENSORS = _find("torch._subclasses:FakeTensor") or ()
 
@@ -264,6 +266,11 @@ def inner_tensors(tensor: Any) -> list[Any] | None:
         return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     is_coo = getattr(tensor, "is_sparse", False) and hasattr(tensor, "_indices")
     return [tensor._indices(), tensor._values()] if is_coo else None
+
+
+def own_parameters(module: object) -> list[torch.Tensor]:
+    """It runs no code of the module's, which may be half made. Without that name there are none."""
+    return [each for each in vars(module).get("_parameters", {}).values() if each is not None]
 
 
 def bound_device() -> torch.device | None:

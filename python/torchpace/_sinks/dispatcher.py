@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._analysis.window import Cell, Window
 from .._runtime import process
 from .._runtime.core import native
 from .._util.warn import harmless, warn
@@ -13,6 +14,8 @@ from .sink_thread import SinkThread
 
 _GPU_TIMEOUT_AT_EXIT_S = 10.0
 SINK_TIMEOUT_S = 30.0
+
+ExtraCells = Callable[[Window], list[Cell]]
 
 _with_sinks: set["Dispatcher"] = set()
 
@@ -32,8 +35,9 @@ class SinkHandle:
 
 
 class Dispatcher:
-    def __init__(self, core: native.Registry) -> None:
-        self._core = core
+    def __init__(self, core: native.Registry, extra_cells: Callable[[], ExtraCells | None]) -> None:
+        """`extra_cells` is a weak reference."""
+        self._core, self._extra_cells = core, extra_cells
         self._lock = threading.RLock()
         self._is_delivering = False
         self._threads: list[SinkThread] = []
@@ -84,6 +88,9 @@ class Dispatcher:
             try:
                 self._is_delivering = True
                 for window in self._core.take_windows():
+                    has_steps = any(cell.kind == "step" for cell in window.cells)
+                    if has_steps and (extra_cells := self._extra_cells()):
+                        window.cells.extend(extra_cells(window))
                     for thread in self._threads:
                         thread.add(window)
                 for thread in self._threads if partial else ():

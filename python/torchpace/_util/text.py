@@ -21,6 +21,12 @@ def number(value: float | None) -> str:
     return f"{value:.4g}"
 
 
+def rate(name: str, per_second: float) -> str:
+    if name == "flops" and per_second >= 1e10:
+        return f"{number(per_second / 1e12)} TFLOP/s"
+    return f"{number(per_second)} {name}/s"
+
+
 def brief(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from .._util import checks, json_files
 from . import merged, rendered
+from .memory import Memory
 from .pace import Slowdown, SlowGroup, SlowStep
 
 _FORMAT, _VERSION = "torchpace.report", 1
@@ -34,6 +35,7 @@ class Statistics:
     p99: float
     p999: float
     nonfinite: int = 0
+    first_nonfinite_step: int | None = None  # of a meter
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,16 @@ class LoaderReport:
     stages: dict[str, float]
     _shm_bytes: int = field(default=0, repr=False)  # in use, at most
     _asleep: float = field(default=0.0, repr=False)  # the share of a batch's time
+
+
+@dataclass(frozen=True)
+class Peak:
+    """What MFU is measured against, for one rank."""
+
+    flops: float | None = None  # in a second
+    source: str = ""  # or else why it is unknown
+    caveat: str = ""  # why MFU is only a lower bound
+    is_uncounted: bool = False  # whether that is for want of work, and not of the precision
 
 
 @dataclass(frozen=True)
@@ -194,6 +206,9 @@ class Report:
     _predicts_a_gain: bool = False  # which most verdicts of `compute` do not
     _disturbance: float = 0.0  # the share of the time that other programs may have cost
     _missing: int = 0  # ranks that a merged report lacks
+    memory: Memory | None = None
+    mfu: float | None = None  # the model's FLOPs, as a share of the peak
+    _peak: Peak = Peak()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report(0, state["step_ms"], {}, {}, {})) | state)  # older have less

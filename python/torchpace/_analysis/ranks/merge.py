@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..._util.text import ranks_in_words
 from ..._values.report import RankReport, Report
+from ..mfu import mfu_of
 from ..run.lead import advice_with_lead
 from ..summarize import summarize
 from .folder import job_in
@@ -14,7 +15,7 @@ from .states import states_of, troubles
 from .straggler import across_ranks
 
 # The fields that a snapshot does not give.
-_OWN = ("diagnosis", "trend", "loader", "context", "padding")
+_OWN = ("diagnosis", "trend", "loader", "context", "padding", "memory", "_peak")
 _OWN_PRIVATE = ("_trend_ends", "_typical_step", "_idle_stacks", "_predicts_a_gain", "_disturbance")
 
 
@@ -27,6 +28,7 @@ def completed(sums: Report, own: Report, explains_input: bool) -> Report:
     """`own` is as `without_sums` leaves it."""
     fields = {name: getattr(own, name) for name in (*_OWN, *_OWN_PRIVATE)}
     report = replace(sums, notes=own.notes + sums.notes, **fields)
+    report = replace(report, mfu=mfu_of(report, report._peak))
     advice = advice_with_lead(report, explains_input)
     return replace(report, diagnosis=replace(report.diagnosis, advice=advice))
 
@@ -53,7 +55,8 @@ def merge(results: Mapping[int, Results], world_size: int, reader: int | None = 
         notes.append(f"the figures and rates lack {ranks_in_words(missing)}")
     sums = replace(summarize(snapshots, None, world_size), ranks=ranks, _missing=len(missing))
     own = results[shown if reader is None else reader].report
-    own = replace(own, diagnosis=diagnosis, notes=notes + own.notes)
+    memory = results[max(snapshots, key=lambda rank: outlines[rank].memory_urgency)].report.memory
+    own = replace(own, diagnosis=diagnosis, notes=notes + own.notes, memory=memory)
     return completed(sums, own, outlines[shown].explains_input)
 
 

@@ -21,6 +21,7 @@ class Outline:
     rates: dict[str, float] = field(default_factory=dict)
     pauses_ms: dict[str, float] = field(default_factory=dict)
     explains_input: bool = False  # from inside the loader
+    memory_urgency: float = 0.0
 
     @property
     def wait_ms(self) -> float:

@@ -1,0 +1,1 @@
+"""From readings of memory to leaks and advice."""

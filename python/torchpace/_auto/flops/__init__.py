@@ -1,0 +1,1 @@
+"""Counts the FLOPs of a program that knows nothing of us."""

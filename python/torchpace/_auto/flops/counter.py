@@ -1,0 +1,169 @@
+"""Gives each step its FLOPs. A graph is read once for each kind of input, and then remembered."""
+
+import math
+import time
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._metrics.registry import default_recorder
+from ..._runtime import autograd_compat
+from ..._util.warn import harmless
+from .graph import UncountableError, Work, work_behind, work_of_traced
+
+_FIX = "pass step(flops=...)"
+_ALIKE = math.log(1.25)  # dimensions within this ratio share a count, in proportion to their size
+_MOST_KINDS = 256
+_MOST_CALLS = 64  # of modules, before a backward pass
+_MOST_TENSORS = 8  # of a call
+_CHECKED_PASSES = 4  # at the start, for whether the work follows from the shapes
+_AGREES = 0.05
+_READING_S = 1e-6  # of a pass, in the long run; a count is renewed as often as that allows
+
+_Shapes = tuple[Any, ...]  # for each call, the module's id and then its tensors' shapes
+
+
+@dataclass
+class _Count:
+    flops_per_element: float
+    uses_left: int
+    uncounted: set[str]
+
+
+def _shapes_in(values: Any, shapes: list[Any], depth: int) -> None:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if len(shapes) > _MOST_TENSORS or value.is_nested:
+                return
+            shapes.append(value.shape)
+        elif depth and isinstance(value, list | tuple):
+            _shapes_in(value[:_MOST_TENSORS], shapes, depth - 1)
+        elif depth and isinstance(value, Mapping):
+            _shapes_in(value.values(), shapes, depth - 1)
+
+
+def _kind_and_size(calls: _Shapes) -> tuple[_Shapes, int]:
+    kind = tuple(
+        (module, *(round(math.log(n or 1) / _ALIKE) for shape in shapes for n in shape))
+        for module, *shapes in calls
+    )
+    return kind, sum(math.prod(shape) for _, *shapes in calls for shape in shapes) or 1
+
+
+class FlopCounter:
+    """It counts only where the peak is known."""
+
+    def __init__(self) -> None:
+        self._has_a_card = False  # one whose peak is known
+        self._has_given_up = False
+        self._passes = 0
+        self._calls: list[_Shapes] = []  # since the last backward pass
+        self._modules: list[weakref.ref[torch.nn.Module]] = []  # likewise
+        self._previous: _Shapes = ()
+        self._compiled: dict[str, Work] = {}
+        self._counts: dict[_Shapes, _Count] = {}
+        self._known: dict[_Shapes, tuple[_Count, int]] = {}  # by the exact shapes
+        self._in_this_step = 0.0
+        self.is_on = True  # until a pass finds that there is no peak
+
+    def _has_a_peak(self) -> bool:
+        return bool(self._has_a_card or default_recorder.peak_flops)
+
+    def take(self) -> float:
+        flops, self._in_this_step = self._in_this_step, 0.0
+        is_early = self._passes < _CHECKED_PASSES
+        self.is_on = not self._has_given_up and (is_early or self._has_a_peak())
+        return flops
+
+    @harmless("compiled regions are missing from MFU")
+    def note_traced(self, graph: Any) -> None:
+        if len(self._compiled) < 16 * _MOST_KINDS and not self._has_given_up:
+            try:
+                work = work_of_traced(graph, {})
+            except UncountableError:
+                return
+            self._compiled[autograd_compat.current_compilation()] = work
+
+    def note_uncounted(self, what: str) -> None:
+        counts = default_recorder.count_flops is not None and self._has_a_peak()
+        if counts and not default_recorder.core.is_paused:
+            default_recorder.uncounted = f"{what} could not be counted; {_FIX}"
+
+    def before_forward(self, args: Any, kwargs: Any) -> None:
+        if not torch.is_grad_enabled():
+            if default_recorder.has_trained and next(args[0].parameters(), None) is not None:
+                self.note_uncounted("forward passes without gradients")
+        elif len(self._calls) < _MOST_CALLS and not default_recorder.core.is_paused:
+            shapes: list[Any] = [id(args[0])]
+            _shapes_in(args[1:], shapes, 1)
+            if kwargs:
+                _shapes_in(kwargs.values(), shapes, 1)
+            self._calls.append(tuple(shapes))
+            self._modules.append(weakref.ref(args[0]))
+
+    @harmless("FLOPs are not counted")
+    def before_backward(self, roots: Any) -> None:
+        calls, modules, self._calls, self._modules = tuple(self._calls), self._modules, [], []
+        # With no new forward pass, this is another backward pass over the same graph.
+        is_again = not calls and bool(self._previous)
+        self._previous = calls or self._previous
+        calls = (*self._previous, (0,)) if is_again else calls
+        self._passes += 1
+        count, size = self._known.get(calls) or (None, 0)
+        if count is None or count.uses_left <= 0 or self._passes <= _CHECKED_PASSES:
+            if (found := self._count(calls, modules, roots, is_again)) is None:
+                return
+            count, size = found
+        count.uses_left -= 1
+        self._in_this_step += count.flops_per_element * size
+        if count.uncounted:
+            self.note_uncounted(min(count.uncounted))
+
+    def _count(
+        self, calls: _Shapes, modules: list[Any], roots: Any, is_again: bool
+    ) -> tuple[_Count, int] | None:
+        if self._passes <= _CHECKED_PASSES and not default_recorder.peak_flops:
+            self._has_a_card = default_recorder.peak().flops is not None
+        if not self._has_a_peak() or self._has_given_up:
+            return None
+        kind, size = _kind_and_size(calls)
+        old, is_checked = self._counts.get(kind), self._passes <= _CHECKED_PASSES
+        if old is None and len(self._counts) >= _MOST_KINDS:
+            self.note_uncounted(f"inputs beyond {_MOST_KINDS} kinds")
+            return None
+        if old is None or old.uses_left <= 0 or (is_checked and calls in self._known):
+            self._has_given_up = True  # should it raise
+            try:
+                self._renew(kind, self._read(modules, roots, is_again, size), is_checked)
+                self._has_given_up = False
+            except UncountableError as error:
+                self.is_on = False
+                default_recorder.give_up_flops(f"{error}; {_FIX}")
+                return None
+        if len(self._known) >= 16 * _MOST_KINDS:
+            self._known.clear()
+        found = self._known[calls] = self._counts[kind], size
+        return found
+
+    def _read(self, modules: list[Any], roots: Any, is_again: bool, size: int) -> _Count:
+        began = time.perf_counter()
+        work = work_behind(roots if isinstance(roots, list | tuple) else [roots], self._compiled)
+        parameters = [p for ref in modules if (m := ref()) is not None for p in m.parameters()]
+        if any(not p.requires_grad and p.dim() > 1 for p in parameters):
+            work.uncounted.add("the frozen layers before the first trained one")
+        flops = work.backward + work.forward * (not is_again)
+        return _Count(flops / size, int((time.perf_counter() - began) / _READING_S), work.uncounted)
+
+    def _renew(self, kind: _Shapes, new: _Count, is_checked: bool) -> None:
+        old = self._counts.setdefault(kind, new)
+        if new.uncounted - old.uncounted:  # such as a recompilation for dynamic shapes
+            old.uses_left = new.uses_left
+            return
+        if is_checked and abs(new.flops_per_element - old.flops_per_element) > (
+            _AGREES * old.flops_per_element
+        ):
+            raise UncountableError("the work does not follow from the shapes of the model's inputs")
+        vars(old).update(vars(new))

@@ -1,0 +1,84 @@
+"""The private parts of autograd's graph and of the compiler that we read.
+
+Where one is missing its function raises. FLOPs are then not counted, or modules not timed.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+Node = Any
+# The method that gets each graph that Dynamo has traced, as its first argument.
+GRAPH_COMPILER = "torch._dynamo.output_graph", "OutputGraph.call_user_compiler"
+
+
+def next_number() -> int:
+    """This thread numbers its nodes as it makes them. A backward pass runs the highest first."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def number_of(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def makers_of(tensor: torch.Tensor) -> Iterator[Node]:
+    """Once a view is edited in place, only its base's node runs."""
+    for each in tensor, tensor._base:
+        if each is not None and each.grad_fn is not None:
+            yield each.grad_fn
+
+
+def output_shape(node: Node, position: int = 0) -> list[Any]:
+    """Of the forward operation."""
+    return list(node._input_metadata[position].shape)
+
+
+def input_shape(node: Node, position: int, name: str) -> list[Any] | None:
+    """It unpacks no saved tensor, which would start a checkpoint's recomputation."""
+    source, output = node.next_functions[position]
+    if source is not None:
+        return output_shape(source, output)
+    saved = getattr(getattr(node, f"_raw_saved_{name}", None), "data", None)
+    return list(saved.shape) if isinstance(saved, torch.Tensor) else None
+
+
+def is_transposed(node: Node) -> bool:
+    return bool(node._saved_transposed)
+
+
+def compilation_of(node: Node) -> str | None:
+    """The same as `current_compilation` gave, for the node of a compiled region."""
+    metadata = getattr(getattr(node, "_forward_cls", None), "metadata", None)
+    return getattr(metadata, "compile_id_str", None)
+
+
+def current_compilation() -> str:
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
+def traced_results(graph: Any) -> list[Any]:
+    """Fake tensors, with the graph that autograd made as they were traced."""
+    return [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
+
+
+def opaque_operators(graph: Any) -> list[str]:
+    """Those whose insides autograd did not see while tracing, such as Triton kernels."""
+    targets = [node.target for node in graph.graph.nodes]
+    names = [each.name() for each in targets if isinstance(each, torch._ops.HigherOrderOperator)]
+    return [name for name in names if not name.startswith(("tag_activation", "wrap"))]
+
+
+def is_compiled_module(module: object) -> bool:
+    """By `torch.compile(module)` or `module.compile()`."""
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    return is_wrapper or vars(module).get("_compiled_call_impl") is not None
+
+
+def inside_compiled(module: Any) -> Any:
+    """The module that `torch.compile` was given, or else None."""
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else None
