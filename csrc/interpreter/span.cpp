@@ -136,17 +136,18 @@ py::object extend(py::handle self) {
 }
 
 py::object exit(py::handle self, Arguments error) {
-  if (error.positional.size() > 1 && error.positional[1] != Py_None) {
-    callback("note_failure")(py::handle(error.positional[1]));
-  }
   const py::object ending = state_of(self).reentries ? take_ending(self) : py::object();
   SpanState& state = state_of(ending ? py::handle(ending) : self);
   if (state.phase == Phase::kOpen) {
     if (auto* probe = loader::Probe::current()) probe->exit(&state);
+    const bool has_failed = error.positional.size() > 1 && error.positional[1] != Py_None;
+    const metrics::Timer* timer = state.span.timer;
+    const std::string name = has_failed && timer != nullptr ? timer->name() : "";
     state.registry->exit(state.span);
     state.phase = Phase::kClosed;
     if (state.annotation) callback("end_annotation")(std::exchange(state.annotation, {}));
     tell_notes(*state.registry);
+    if (has_failed) callback("note_failure")(py::handle(error.positional[1]), name);
   }
   return py::bool_(false);
 }

@@ -166,6 +166,12 @@ def test_lengths_that_vary_and_accumulation_are_followed():
     assert per_step(found[0]) == pytest.approx(expected, rel=0.01)
 
 
+def test_a_long_steady_run_follows_a_change_of_shape():
+    batches = [torch.ones(4, 1, 8)] * 200 + [torch.ones(4, 3, 8)] * 1800
+    expected = (200 + 1800 * 3) / 2000 * 4 * 8 * 8 * 4
+    assert per_step(trained(nn.Linear(8, 8), batches)) == pytest.approx(expected, rel=0.015)
+
+
 def test_convolutions_count_as_torch_counts_them():
     model = nn.Sequential(
         nn.Conv2d(3, 8, 3, stride=2), nn.ReLU(True), nn.ConvTranspose2d(8, 4, 4, 2), nn.Flatten(2)

@@ -97,7 +97,7 @@ def names(report):
 
 
 def test_repeated_blocks_are_grouped_at_each_depth(timed):
-    timed(model := Transformer(), 3)
+    timed(model := Transformer(dropout=0.1), 3)
     report = train(model, steps=1)
     inside = ["norm", "qkv", "out", "mlp", "mlp/0", "mlp/1", "mlp/2", "mlp/3"]
     assert names(report) == ["embed", "blocks.*", *(f"blocks.*/{n}" for n in inside), "head"]
@@ -177,12 +177,12 @@ def test_it_keeps_no_model_or_graph_alive(timed):
 
 
 def test_many_modules_are_timed_in_some_steps_and_their_shares_stay_true(timed):
-    model = nn.Sequential(*[nn.Tanh() for _ in range(200)], Takes(0.01, 0, time.sleep))
+    model = nn.Sequential(*[nn.Tanh() for _ in range(200)], Takes(0.05, 0, time.sleep))
     timed(model)
     tp.reset()
     tp.step()
     timers = train(model, torch.ones(4, requires_grad=True), steps=40).timers
-    assert 1 <= timers["forward/200"].count < 20 and timers["forward/200"].share > 0.25
+    assert 1 <= timers["forward/200"].count < 20 and timers["forward/200"].share > 0.5
     assert timers["forward/0-199"].count == 200 * timers["forward/200"].count
 
 

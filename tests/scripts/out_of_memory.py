@@ -20,7 +20,7 @@ class Model(nn.Module):
         self.calls += 1
         activations = torch.empty(1000 * MB, dtype=torch.uint8, device="cuda")
         if self.calls == 4:
-            torch.empty(1 << 42, dtype=torch.uint8, device="cuda")
+            torch.empty(torch.cuda.mem_get_info()[1] - 100 * MB, dtype=torch.uint8, device="cuda")
         del activations
         return {"loss": (self.weight * 2).sum()}
 

@@ -155,8 +155,7 @@ class Instruments:
 
     def _tracing(self, original: Any) -> Any:
         def compile_graph(tracer: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._flops.is_on:
-                self._flops.note_traced(graph)
+            self._flops.note_traced(graph)
             return original(tracer, graph, *args, **kwargs)
 
         return compile_graph

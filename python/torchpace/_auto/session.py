@@ -8,6 +8,7 @@ from .._publishing.gathering import gathered
 from .._publishing.publisher import Publisher
 from .._publishing.store import StoreBoard
 from .._runtime import signals
+from .._runtime.core import native
 from .._sinks.dispatcher import SinkHandle
 from .._sinks.writers import TensorBoardSink
 from .._util import ranks
@@ -113,7 +114,7 @@ class Session:
     def note(self, error: BaseException | None) -> None:
         """The one that ends the run."""
         if error is not None:
-            default_recorder.note_failure(error, is_the_end=True)
+            default_recorder.note_failure(error, native.innermost_timer(), is_the_end=True)
 
     def finish(self, ending: str = DONE) -> Report:
         """Never hangs on the GPU or another rank, and turns a failure to save into a warning."""

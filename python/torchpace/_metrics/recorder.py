@@ -42,7 +42,7 @@ class Recorder:
         self.warmup = 0
         self.uses_gauge = True
         self.peak_flops: float | None = None  # as the user gave it
-        self.count_flops: Callable[[], float] | None = None  # of the step that is ending
+        self.count_flops: Callable[[object], float] | None = None  # given the step's samples
         self.lasting_observers: list[Observer] = []  # which outlive a reset
         self.is_stepped_by_hand = False
         self.has_trained = False  # as far as `run` and the callbacks have seen
@@ -84,7 +84,7 @@ class Recorder:
         self._compiled_before = compiler.skipped.copy()
 
     def step(self, index: int | None, counts: dict[str, Any]) -> None:
-        if self.count_flops is not None and (flops := self.count_flops()):
+        if self.count_flops is not None and (flops := self.count_flops(counts.get("samples"))):
             counts.setdefault(FLOPS, flops)
         has_window = native.step_in(self.core, index, counts)
         self.observers.step()
@@ -93,9 +93,9 @@ class Recorder:
         if self.after_each_step is not None:
             self.after_each_step()
 
-    def note_failure(self, error: BaseException, is_the_end: bool = False) -> None:
+    def note_failure(self, error: BaseException, timer: str, is_the_end: bool = False) -> None:
         if self.memory is not None:
-            self.memory.note(error, is_the_end)
+            self.memory.note(error, timer, is_the_end)
 
     def stop_counting_flops(self) -> None:
         """The program gives its own."""

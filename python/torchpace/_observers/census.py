@@ -14,16 +14,25 @@ from .._runtime.fetches import HoldsABatch
 from .._values.memory import DEVICE, HOST
 from . import machine
 
+_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB"]
 _ON_THE_DEVICE = re.compile(r"CUDA (error: )?out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
+
+
+def _text(error: BaseException) -> str:
+    return error.args[0] if error.args and isinstance(error.args[0], str) else ""
 
 
 def memory_that_failed(error: BaseException) -> str | None:
     """DEVICE, HOST, or None for any other error."""
-    text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in _text(error):
         return HOST
-    is_full = isinstance(error, torch.OutOfMemoryError) or _ON_THE_DEVICE.search(text)
+    is_full = isinstance(error, torch.OutOfMemoryError) or _ON_THE_DEVICE.search(_text(error))
     return DEVICE if is_full else None
+
+
+def asked_bytes(error: BaseException) -> int | None:
+    found = re.search(rf"ried to allocate (\d+\.?\d*) ({'|'.join(_UNITS)})", _text(error))
+    return None if found is None else int(float(found[1]) * 1024 ** _UNITS.index(found[2]))
 
 
 def _plain(things: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -39,11 +48,12 @@ def _plain(things: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 def holders(where: str) -> dict[str, int]:
     """Bytes by what holds them. Storage that is shared counts once."""
-    everything = gc.get_objects()
+    wanted, everything = (torch.optim.Optimizer, torch.nn.Module, HoldsABatch), gc.get_objects()
+    types = {each for each in set(map(type, everything)) if issubclass(each, wanted)}
+    found = [thing for thing in everything if type(thing) in types]
 
     def all_of(kind: type) -> list[Any]:
-        kinds = {each for each in set(map(type, everything)) if issubclass(each, kind)}
-        return [thing for thing in everything if type(thing) in kinds]
+        return [thing for thing in found if issubclass(type(thing), kind)]
 
     optimizers = all_of(torch.optim.Optimizer)
     groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]

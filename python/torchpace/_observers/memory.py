@@ -16,7 +16,7 @@ from .._util.warn import harmless
 from .._values.memory import DEVICE, HOST, Leak, Memory, OutOfMemory
 from . import census, machine
 
-_MOST_STEPS_APART = 64
+_MOST_STEPS_APART = 256
 _THINNING = 16  # until then, readings are a 16th of the steps so far apart
 _SURGE = 0.005  # of the GPU: after a new high by so much, the readings are dense again
 _LEAST_HOST_RISE = 16 << 20  # heaps creep by less
@@ -83,7 +83,7 @@ class MemoryObserver:
             if allocated > self._high + _SURGE * (self._total or allocated):
                 self._high, self._dense_since = allocated, self._step
         most = min((self._step - self._dense_since) // _THINNING, _MOST_STEPS_APART)
-        apart = max(most - int(self._jitter.random() * most / 2), 1)
+        apart = max(most - int(self._jitter.random() * most / 3), 1)
         self._step += apart
         return apart
 
@@ -93,14 +93,16 @@ class MemoryObserver:
         if self._thread in (None, threading.get_ident()):
             self._read(asks_the_driver=True)
 
-    def note(self, error: BaseException, is_the_end: bool = False) -> None:
+    def note(self, error: BaseException, timer: str, is_the_end: bool) -> None:
         """Any exception, for as long as its frames hold what they held."""
         if (where := census.memory_that_failed(error)) is None:
             return
         step, before = native.default_registry.index + 1, self.failure
         if before is None or (self._failure_id, before.step) != (id(error), step):
             times = before.times + 1 if before else 1
-            self.failure = OutOfMemory(step, native.innermost_timer() or None, where, {}, times)
+            self.failure = OutOfMemory(
+                step, timer or None, where, {}, times, census.asked_bytes(error)
+            )
             self._failure_id = id(error)
         began = time.monotonic()
         if (

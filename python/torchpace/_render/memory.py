@@ -28,4 +28,5 @@ def lines(report: Report) -> list[str]:
         first += f" {advice.for_room(factor)}"
     leaks = advice.harmful_leaks(memory, report.steps)
     found = [first, *(advice.for_leak(leak, report.step_ms.mean) for leak in leaks)]
-    return [*found, advice.for_retries(memory)] if memory.retries else found
+    has_retried = memory.retries and not memory.out_of_memory  # each failure is a retry too
+    return [*found, advice.for_retries(memory)] if has_retried else found

@@ -67,9 +67,9 @@ def count_allocator_retries() -> None:
 
 
 @harmless("the report will not say what held the memory")
-def note_failure(error: object) -> None:
+def note_failure(error: object, timer: str) -> None:
     if failures.listener is not None and isinstance(error, RuntimeError | MemoryError):
-        failures.listener(error)
+        failures.listener(error, timer)
 
 
 class Placement(NamedTuple):

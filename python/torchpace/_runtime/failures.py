@@ -1,5 +1,5 @@
-"""Where whoever wants them gets the exceptions that leave a timer, while that is still open."""
+"""Passes on the exceptions that leave a timer, each with that timer's name."""
 
 from collections.abc import Callable
 
-listener: Callable[[BaseException], object] | None = None
+listener: Callable[[BaseException, str], object] | None = None

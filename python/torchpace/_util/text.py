@@ -46,7 +46,7 @@ def duration(seconds: float) -> str:
 
 def size(count: float) -> str:
     """Of bytes."""
-    return f"{count / 1e9:.3g} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
+    return f"{brief(count / 1e9)} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
 
 
 def setting(value: object) -> str:

@@ -21,6 +21,7 @@ class OutOfMemory:
     where: str  # DEVICE or HOST
     held_bytes: dict[str, int]
     times: int = 1
+    asked_bytes: int | None = None  # by the request that failed
 
 
 @dataclass(frozen=True)

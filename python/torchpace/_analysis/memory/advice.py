@@ -77,8 +77,14 @@ def _fix(failure: OutOfMemory, memory: Memory) -> str:
     held, total = failure.held_bytes, sum(failure.held_bytes.values())
     if any(leak.where == failure.where for leak in harmful_leaks(memory, failure.step)):
         return ""  # the leak has its own line
-    if held.get(UNUSED, 0) > _WORTH_SAYING * total and not memory._is_expandable:
-        return f" Much is lost to fragmentation: {_EXPAND}."
+    asked, usable = failure.asked_bytes or 0, memory._usable_bytes or 0
+    if failure.where == DEVICE and asked > (memory.total_bytes or math.inf):
+        return " That request alone is larger than the GPU: look at the shapes on its line."
+    if failure.where == DEVICE and usable < (1 - 2 * _WORTH_SAYING) * (memory.total_bytes or 0):
+        return f" Other programs or a limit leave this one only {size(usable)} of the GPU."
+    would_fit = 0 < asked < held.get(UNUSED, 0) + max(usable - total, 0)
+    if would_fit and not memory._is_expandable:
+        return f" It would have fitted, but for fragmentation: {_EXPAND}."
     if held.get(PREFETCHED, 0) > _WORTH_SAYING * total:
         return " Pass prefetch(depth=1), or send smaller batches."
     if sum(held.get(part, 0) for part in (PARAMETERS, GRADIENTS, OPTIMIZER)) > total / 2:
@@ -92,7 +98,8 @@ def for_failure(failure: OutOfMemory, memory: Memory) -> str:
     who = "The GPU" if failure.where == DEVICE else "The host"
     times = f"{failure.times:,} times, last " if failure.times > 1 else ""
     words = f"{who} ran out of memory {times}at step {failure.step}, "
-    words += f"{where(failure.timer or UNTIMED)}."
+    asked = f", asking for {size(failure.asked_bytes)}" if failure.asked_bytes else ""
+    words += f"{where(failure.timer or UNTIMED)}{asked}."
     if not failure.held_bytes:
         return words
     parts = [f"{_HOLDERS.get(name, name)} {size(n)}" for name, n in failure.held_bytes.items()]

@@ -1,5 +1,6 @@
 """Tells a leak from memory that only varies: under a leak, the lows rise steadily up to now."""
 
+import bisect
 import itertools
 import statistics
 from typing import NamedTuple
@@ -9,7 +10,9 @@ _SETTLING_STEPS = 5  # in which anything may happen
 _PARTS = 5  # of a stretch, each of which gives one low
 _FEWEST_READINGS = 2 * _PARTS
 _STEADY = 0.75  # of the rate, which the stretch's second half must keep up
-_ONSET = 2.0  # times the earlier rate, for a leak that began late
+_JUMP = 2.0  # times the usual slope
+_SHORTER = 0.85  # each stretch than the one before, in the search for a leak that began late
+_ONSET = 2.0  # times the rate before it, for such a leak
 
 
 class Reading(NamedTuple):
@@ -26,19 +29,25 @@ def _slope(before: Reading, after: Reading) -> float:
     return (after.bytes - before.bytes) / (after.step - before.step)
 
 
-def _lows(readings: list[Reading], begin: float, end: float) -> list[Reading]:
-    """Empty where the readings are too few."""
+def _since(readings: list[Reading], step: float) -> list[Reading]:
+    return readings[bisect.bisect_left(readings, step, key=lambda each: each.step) :]
+
+
+def _lows(readings: list[Reading], length: float) -> list[Reading]:
+    """Of the latest `length` steps. Empty where the readings are too few."""
+    begin = readings[-1].step - length
     parts: list[list[Reading]] = [[] for _ in range(_PARTS)]
-    for each in readings:
-        if begin <= each.step <= end:
-            parts[min(int((each.step - begin) / (end - begin) * _PARTS), _PARTS - 1)].append(each)
+    for each in _since(readings, begin):
+        parts[min(int((each.step - begin) / length * _PARTS), _PARTS - 1)].append(each)
     is_enough = all(parts) and sum(map(len, parts)) >= _FEWEST_READINGS
     return list(map(_lowest, parts)) if is_enough else []
 
 
 def _rate(lows: list[Reading]) -> float:
-    """The median between neighbours, which one jump does not move."""
-    return statistics.median(itertools.starmap(_slope, itertools.pairwise(lows)))
+    """It leaves out one jump, such as a first evaluation makes."""
+    slopes = list(itertools.starmap(_slope, itertools.pairwise(lows)))
+    usual = statistics.median(slopes)
+    return usual if max(slopes) > _JUMP * usual else _slope(lows[0], lows[-1])
 
 
 class History:
@@ -60,10 +69,10 @@ class History:
             self._thin(step)
 
     def _thin(self, now: int) -> None:
-        """Keeps one reading for each eighth of a doubling of age."""
+        """Keeps one reading for each 16th of a doubling of age."""
 
         def age(reading: Reading) -> int:
-            return ((now - reading.step) ** 8).bit_length()
+            return ((now - reading.step) ** 16).bit_length()
 
         groups = itertools.groupby(self._readings, age)
         self._readings = [_lowest(list(group)) for _, group in groups]
@@ -79,13 +88,14 @@ class History:
     def growth(self) -> float | None:
         """Bytes a step; 0 where there is no leak, and None where it is too early to tell."""
         readings = self._readings.copy()
-        if not readings or not (lows := _lows(readings, (now := readings[-1].step) / 4, now)):
+        if not readings or not (lows := _lows(readings, length := 0.75 * readings[-1].step)):
             return None
-        found, length = self._leak_in(lows), now / 2
-        while lows := _lows(readings, now - length, now):
-            before = _lows(readings, now - 4 * length, now) or lows
-            earlier = max(_slope(before[0], before[1]), found)
-            if (rate := self._leak_in(lows)) > _ONSET * earlier:
-                found = rate
-            length /= 2
+        found, latest = self._leak_in(lows), readings[-1]
+        while (length := length * _SHORTER) >= _FEWEST_READINGS:
+            floor = _lowest(_since(readings, latest.step - 1.5 * length)).bytes
+            if latest.bytes - floor <= self._least_rise + self._largest_fall:
+                break
+            if lows := _lows(readings, length):
+                earlier = max((lows[0].bytes - floor) / (length / 2), found)
+                found = rate if (rate := self._leak_in(lows)) > _ONSET * earlier else found
         return found

@@ -19,9 +19,11 @@ _ALIKE = math.log(1.25)  # dimensions within this ratio share a count, in propor
 _MOST_KINDS = 256
 _MOST_CALLS = 64  # of modules, before a backward pass
 _MOST_TENSORS = 8  # of a call
-_CHECKED_PASSES = 4  # at the start, for whether the work follows from the shapes
+_CHECKED_PASSES = 3  # at the start, for whether the work follows from the shapes
+_STEADY_STEPS = 32  # after so many with the same work, only some steps are looked at
+_STEPS_BETWEEN_CHECKS = 30
 _AGREES = 0.05
-_READING_S = 1e-6  # of a pass, in the long run; a count is renewed as often as that allows
+_READING_S = 5e-7  # of a step, in the long run; a count is renewed as often as that allows
 
 _Shapes = tuple[Any, ...]  # for each call, the module's id and then its tensors' shapes
 
@@ -29,7 +31,7 @@ _Shapes = tuple[Any, ...]  # for each call, the module's id and then its tensors
 @dataclass
 class _Count:
     flops_per_element: float
-    uses_left: int
+    expires: int  # a step
     uncounted: set[str]
 
 
@@ -59,7 +61,7 @@ class FlopCounter:
     def __init__(self) -> None:
         self._has_a_card = False  # one whose peak is known
         self._has_given_up = False
-        self._passes = 0
+        self._passes = self._steps = 0
         self._calls: list[_Shapes] = []  # since the last backward pass
         self._modules: list[weakref.ref[torch.nn.Module]] = []  # likewise
         self._previous: _Shapes = ()
@@ -67,20 +69,36 @@ class FlopCounter:
         self._counts: dict[_Shapes, _Count] = {}
         self._known: dict[_Shapes, tuple[_Count, int]] = {}  # by the exact shapes
         self._in_this_step = 0.0
-        self.is_on = True  # until a pass finds that there is no peak
+        self._per_sample = 0.0  # in the latest step that was counted
+        self._steps_alike = self._steps_to_skip = 0
+        self.is_on = True  # in this step
 
     def _has_a_peak(self) -> bool:
         return bool(self._has_a_card or default_recorder.peak_flops)
 
-    def take(self) -> float:
+    def take(self, samples: object) -> float:
+        """The FLOPs of the step that is ending."""
+        samples = samples if type(samples) is int and samples > 0 else 1
+        self._steps += 1
+        if self._steps_to_skip:
+            self._steps_to_skip -= 1
+            self.is_on = not self._steps_to_skip
+            return self._per_sample * samples
         flops, self._in_this_step = self._in_this_step, 0.0
-        is_early = self._passes < _CHECKED_PASSES
-        self.is_on = not self._has_given_up and (is_early or self._has_a_peak())
+        self._steps_alike = self._steps_alike + 1 if flops / samples == self._per_sample else 0
+        self._per_sample = flops / samples
+        self.is_on = self.may_count()
+        if self.is_on and flops and self._steps_alike >= _STEADY_STEPS:
+            self.is_on, self._steps_to_skip = False, _STEPS_BETWEEN_CHECKS
+            self._calls, self._modules, self._previous = [], [], ()
         return flops
+
+    def may_count(self) -> bool:
+        return not self._has_given_up and (self._passes < _CHECKED_PASSES or self._has_a_peak())
 
     @harmless("compiled regions are missing from MFU")
     def note_traced(self, graph: Any) -> None:
-        if len(self._compiled) < 16 * _MOST_KINDS and not self._has_given_up:
+        if len(self._compiled) < 16 * _MOST_KINDS and self.may_count():
             try:
                 work = work_of_traced(graph, {})
             except UncountableError:
@@ -113,11 +131,10 @@ class FlopCounter:
         calls = (*self._previous, (0,)) if is_again else calls
         self._passes += 1
         count, size = self._known.get(calls) or (None, 0)
-        if count is None or count.uses_left <= 0 or self._passes <= _CHECKED_PASSES:
+        if count is None or count.expires <= self._steps or self._passes <= _CHECKED_PASSES:
             if (found := self._count(calls, modules, roots, is_again)) is None:
                 return
             count, size = found
-        count.uses_left -= 1
         self._in_this_step += count.flops_per_element * size
         if count.uncounted:
             self.note_uncounted(min(count.uncounted))
@@ -134,7 +151,7 @@ class FlopCounter:
         if old is None and len(self._counts) >= _MOST_KINDS:
             self.note_uncounted(f"inputs beyond {_MOST_KINDS} kinds")
             return None
-        if old is None or old.uses_left <= 0 or (is_checked and calls in self._known):
+        if old is None or old.expires <= self._steps or (is_checked and calls in self._known):
             self._has_given_up = True  # should it raise
             try:
                 self._renew(kind, self._read(modules, roots, is_again, size), is_checked)
@@ -155,12 +172,13 @@ class FlopCounter:
         if any(not p.requires_grad and p.dim() > 1 for p in parameters):
             work.uncounted.add("the frozen layers before the first trained one")
         flops = work.backward + work.forward * (not is_again)
-        return _Count(flops / size, int((time.perf_counter() - began) / _READING_S), work.uncounted)
+        lasts = math.ceil((time.perf_counter() - began) / _READING_S)
+        return _Count(flops / size, self._steps + lasts, work.uncounted)
 
     def _renew(self, kind: _Shapes, new: _Count, is_checked: bool) -> None:
         old = self._counts.setdefault(kind, new)
         if new.uncounted - old.uncounted:  # such as a recompilation for dynamic shapes
-            old.uses_left = new.uses_left
+            old.expires = new.expires
             return
         if is_checked and abs(new.flops_per_element - old.flops_per_element) > (
             _AGREES * old.flops_per_element

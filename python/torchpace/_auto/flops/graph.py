@@ -4,6 +4,7 @@ A multiply-add is two FLOPs. Each gradient costs what the forward operation did,
 full under any mask, and nothing counts twice for being recomputed.
 """
 
+import functools
 import math
 import re
 from collections import Counter
@@ -18,11 +19,12 @@ from ..._runtime.autograd_compat import Node, input_shape, output_shape
 
 # Those that may hold products, beside any that is written in Python.
 _HEAVY = re.compile(
-    r"Mm|mmBack|Matmul|Conv|Rnn|Attention|^(Mkldnn|Tri)?[lL]inear|Cdist|Solve|CppNode|^torch::.*Func"
+    r"Mm|mmBack|Mv|Matmul|Conv|Rnn|Attention|^(Mkldnn|Tri)?[lL]inear|Cdist|Solve|CppNode|^torch::.*Func"
 )
 _LIGHT = re.compile(r"_DDPSink|Register(Post|Pre)Backward|BackwardHookFunction")
 # Under these, a rank does only a part of what the shapes say.
 _SPLIT = re.compile(r"_(To|From)TorchTensor|^BroadcastBackward")
+_UNKNOWN_SIZE = "a product of unknown size"
 
 
 class UncountableError(Exception):
@@ -96,6 +98,14 @@ _COUNTERS = {
 }
 
 
+@functools.lru_cache(4096)
+def _is_light(kind: type) -> bool:
+    name = kind.__name__
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        return bool(_LIGHT.search(name))
+    return not (name == "CppFunction" or _HEAVY.search(name))
+
+
 def _nodes(roots: Iterable[Any]) -> Iterator[Node]:
     waiting = [node for root in roots if (node := getattr(root, "grad_fn", None)) is not None]
     seen = {None, *waiting}
@@ -112,18 +122,16 @@ def work_behind(roots: Iterable[Any], compiled: Mapping[str, Work]) -> Work:
     """`compiled` has the work of compiled regions, as they were traced."""
     total, regions = Work(), Counter[tuple[str, type]]()
     for node in _nodes(roots):
-        name = type(node).__name__
-        if count := _COUNTERS.get(name):
-            total.add(count(node) or Work(uncounted={"a product of unknown size"}))
+        if _is_light(kind := type(node)):  # type: ignore[arg-type]
+            continue
+        if count := _COUNTERS.get(name := node.name()):
+            total.add(count(node) or Work(uncounted={_UNKNOWN_SIZE}))
         elif _SPLIT.search(name):
             raise UncountableError("the model is split over devices")
         elif name == "CompiledFunctionBackward":
-            regions[autograd_compat.compilation_of(node) or "", type(node)] += 1
-        elif isinstance(node, torch.autograd.function.BackwardCFunction):
-            total.uncounted |= set() if _LIGHT.search(name) else {name.removesuffix("Backward")}
-        elif name == "CppFunction" or _HEAVY.search(name):
-            name = node.name()
-            total.uncounted |= {re.sub(r"Backward\d*$", "", name)} if _HEAVY.search(name) else set()
+            regions[autograd_compat.compilation_of(node) or "", kind] += 1
+        elif kind.__name__ != "CppFunction" or _HEAVY.search(name):
+            total.uncounted.add(re.sub(r"Backward\d*$", "", name))
     # DDP cuts a region into pieces, each with its own type of node.
     for region, calls in {region: calls for (region, _), calls in regions.items()}.items():
         total.add(compiled.get(region) or Work(uncounted={"a compiled region"}), calls)
@@ -132,7 +140,7 @@ def work_behind(roots: Iterable[Any], compiled: Mapping[str, Work]) -> Work:
 
 def work_of_traced(graph: Any, compiled: Mapping[str, Work]) -> Work:
     work = work_behind(autograd_compat.traced_results(graph), compiled)
-    if "a product of unknown size" in work.uncounted:
+    if _UNKNOWN_SIZE in work.uncounted:
         return Work(uncounted={"a compiled region with dynamic shapes"})
     work.uncounted.update(autograd_compat.opaque_operators(graph))
     return work

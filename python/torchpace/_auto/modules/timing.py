@@ -24,7 +24,8 @@ _clock = time.perf_counter
 _hook = harmless("some modules' times are missing")
 
 _SHARE = 0.005  # of the run, for the timing itself
-_IN_HAND_S = 0.005  # so that a small model is timed in each of its first steps
+_IN_HAND_S = 0.005
+_FIRST_STEPS = 8  # are all timed, and paid for later
 _WITH_BACKWARD = 1.7  # times what the forward pass spends on it
 
 
@@ -48,6 +49,7 @@ class Timing:
         self._patches = Patches()
         self._is_due = False  # in this step, and outside a compiled module
         self._credit_s = self._time = 0.0
+        self._steps = 0
 
     def add(self, model: torch.nn.Module, parts: Parts) -> Callable[[], None]:
         """Returns what undoes it."""
@@ -64,6 +66,7 @@ class Timing:
         self._models[key := object()] = found
         self._parts = self._parts | found
         self._is_due, self._credit_s, self._time = True, _IN_HAND_S, _clock()
+        self._steps = 0
         return lambda: self._remove(key)
 
     def knows(self, module: torch.nn.Module) -> bool:
@@ -86,7 +89,8 @@ class Timing:
     def after_step(self) -> int | None:
         before, self._time = self._time, _clock()
         self._credit_s = min(self._credit_s + _SHARE * (self._time - before), _IN_HAND_S)
-        self._is_due = self._credit_s > 0 and bool(self._models)
+        self._steps += 1
+        self._is_due = bool(self._models) and (self._credit_s > 0 or self._steps < _FIRST_STEPS)
         return 1 if self._models else None
 
     def _wrap(self, original: Any) -> Any:

@@ -1,0 +1,167 @@
+"""Memory, MFU and time by module.
+
+A cost is what a step's calls take longer with the feature, as a mean over 5,000 steps from a
+reset, so it includes the dense readings at the start. Before each step, 0.3 ms of other work makes
+the caches cold. MFU is counted as under `torchpace run`, for a
+transformer of 12 blocks. TraceML resets the peaks and reads two of them in each step.
+
+The host-bound step runs 100 modules of two operations each, forward and backward, and then 46 ms of
+Python. Rounds of 200 steps take turns, and each begins with a new call of `time_modules`. The
+result is what the passes and `step()` take longer, as a share of 50 ms. TraceML 0.5 has no timers
+for modules, so the peer is written from the usual idea: four hooks on each module that record
+events.
+
+The formula is the PaLM paper's: 6 FLOPs for each weight and token, and 12 for each layer, channel
+and pair of positions.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from harness import emit, hold_the_gil, interleaved, peer, show, use_gpu
+
+KIND = use_gpu()
+
+import torch  # noqa: E402
+from torch import nn  # noqa: E402
+
+import torchpace as tp  # noqa: E402
+from helpers import as_under_run  # noqa: E402
+from models import Transformer  # noqa: E402
+from torchpace._auto.flops.counter import FlopCounter  # noqa: E402
+from torchpace._metrics.registry import default_recorder  # noqa: E402
+
+STEPS = 5000
+TOKENS = torch.zeros(4, 32, dtype=torch.long)
+FILLER = torch.ones(1 << 19)
+
+
+def mean_cost(begin: Callable[[], Callable[[], object]]) -> Callable[[], float]:
+    def measure() -> float:
+        step, total = begin(), 0.0
+        for _ in range(STEPS):
+            end = time.perf_counter() + 3e-4
+            while time.perf_counter() < end:
+                FILLER.add_(1)
+            start = time.perf_counter()
+            step()
+            total += time.perf_counter() - start
+        return total / STEPS
+
+    return measure
+
+
+def costs() -> None:
+    model, held = Transformer(layers=12), torch.ones(1, device="cuda")
+    loss = model(TOKENS).sum()
+
+    def steps(reads_memory: bool, counts: bool) -> Callable[[], object]:
+        tp.reset(sample=False, peak_flops=1e12)
+        default_recorder.memory.after_step = (  # type: ignore[union-attr]
+            default_recorder.memory.after_step if reads_memory else lambda: None
+        )
+        counter = FlopCounter()
+        default_recorder.count_flops = counter.take if counts else None
+
+        def step() -> None:
+            if counts and counter.is_on:
+                counter.before_forward((model, TOKENS), {})
+                counter.before_backward(loss)
+            tp.step(samples=1)
+
+        return step
+
+    def given() -> Callable[[], object]:
+        steps(True, False)
+        return lambda: tp.step(samples=1, flops=1e9)
+
+    def traceml() -> Callable[[], object]:
+        step, events = steps(False, False), peer("traceml_ai.instrumentation.step_events")
+        tracker = tracking.StepMemoryTracker(nn.Linear(1, 1, device=held.device))
+        events.begin_step_capture()
+        return lambda: (tracker.reset(), step(), tracker.record())
+
+    ways: dict[str, Any] = {
+        "bare": lambda: steps(False, False),
+        "given": given,
+        "counted": lambda: steps(True, True),
+    }
+    if tracking := peer("traceml_ai.utils.step_memory"):
+        ways["TraceML"] = traceml
+    times = interleaved({name: mean_cost(begin) for name, begin in ways.items()}, 7)
+    default_recorder.count_flops = None
+    added = {name: time - times["bare"] for name, time in times.items()}
+    theirs = f"TraceML's memory alone {show(added['TraceML'])}" if tracking else ""
+    for way, work in ("given", "`step(flops=)`"), ("counted", "MFU counted from the model"):
+        ours = added[way]
+        ratio = f"{added['TraceML'] / ours:.0f} times cheaper" if tracking and ours > 0 else ""
+        row = show(ours), theirs, ratio, "under 5 us", ours < 5e-6
+        emit(f"Memory and {work}, in a mean step", *row, KIND)
+
+
+class Small(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x * 2).tanh()
+
+
+def with_hooks(model: nn.Module) -> Callable[[], object]:
+    def record(*_: object) -> None:
+        torch.cuda.Event(enable_timing=True).record()
+
+    kinds = "forward_pre", "forward", "full_backward_pre", "full_backward"
+    handles = [getattr(m, f"register_{k}_hook")(record) for m in model.children() for k in kinds]
+    return lambda: [handle.remove() for handle in handles]
+
+
+def modules() -> None:
+    model, x = nn.Sequential(), torch.ones(8, device="cuda", requires_grad=True)
+    for index in range(100):
+        model.add_module(f"part{index}", Small())
+
+    def step_s(install: Callable[[], Callable[[], object]]) -> Callable[[], float]:
+        def measure() -> float:
+            tp.reset(sample=True)
+            remove, times = install(), []
+            for _ in range(200):
+                start = time.perf_counter()
+                model(x).sum().backward()
+                tp.step()
+                times.append(time.perf_counter() - start)
+                hold_the_gil(46)
+            remove()
+            return statistics.fmean(times)
+
+        return measure
+
+    ways = {
+        "bare": lambda: tuple,
+        "ours": lambda: tp.time_modules(model).remove,
+        "hooks": lambda: with_hooks(model),
+    }
+    times = interleaved({name: step_s(install) for name, install in ways.items()}, 3)
+    ours, hooks = ((times[name] - times["bare"]) / 0.05 for name in ("ours", "hooks"))
+    row = f"{ours:+.2%}", f"hooks in each step {hooks:+.1%}", f"{hooks / ours:.0f} times cheaper"
+    emit("100 modules in a host-bound 50 ms step", *row, "under 2%", ours < 0.02, KIND)
+
+
+def formula() -> None:
+    tp.reset(peak_flops=1e12)
+    model, lengths = Transformer(layers=4), [8 + 7 * i % 25 for i in range(100)]
+    optimizer = torch.optim.SGD(model.parameters())
+    with as_under_run() as found:
+        for length in lengths:
+            model(TOKENS[:, :length]).sum().backward()
+            optimizer.step()
+    counted = found[0].rates["flops"] * found[0].step_ms.mean / 1e3
+    expected = statistics.fmean(model.flops(4, length) for length in lengths)
+    error = counted / expected - 1
+    row = f"{counted:,.0f}", f"the formula {expected:,.0f}", f"{error:+.2%}", "within 5%"
+    emit("FLOPs of a step, with lengths from 8 to 32", *row, abs(error) < 0.05)
+
+
+if __name__ == "__main__":
+    formula()
+    costs()
+    modules()
