@@ -48,7 +48,7 @@ def pytest_runtest_setup(item):
 def _clean_registry():
     import torchpace as tp
 
-    tp.reset(warmup=0)
+    tp.reset(warmup=0, peak_flops=0)
 
 
 @pytest.fixture

@@ -21,8 +21,6 @@ TOKENS = torch.zeros(4, 32, dtype=torch.long)
 @pytest.fixture(autouse=True)
 def _peak():
     tp.reset(peak_flops=1e12)
-    yield
-    tp.reset(peak_flops=0)
 
 
 def per_step(report):
@@ -179,6 +177,11 @@ def test_convolutions_count_as_torch_counts_them():
     model.extend([nn.Conv1d(4, 6, 5), nn.Linear(252, 3)])
     x = torch.ones(2, 3, 16, 16)
     assert per_step(trained(model, [x] * 5)) == pytest.approx(by_torch(model, x))
+
+
+def test_a_depthwise_convolution_counts_one_channel_for_each_result():
+    report = trained(nn.Conv2d(8, 8, 3, groups=8), [torch.ones(2, 8, 7, 7)] * 5)
+    assert per_step(report) == pytest.approx(2 * (2 * 8 * 5 * 5) * 9 * 2)  # no input gradient
 
 
 class _Opaque(torch.autograd.Function):

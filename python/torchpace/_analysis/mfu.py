@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._util.text import brief
 from .._values.report import Peak, Report
+from .diagnosis.advice import ONLY_A_SMALLER_MODEL
 
 FLOPS = "flops"  # the count
 _GOOD = 0.4  # what well-tuned training of large models reaches
@@ -78,16 +79,16 @@ def notes(report: Report, peak: Peak) -> list[str]:
     return [f"MFU is a lower bound: {peak.caveat}"] * bool(peak.caveat)
 
 
-def advice(mfu: float, peak: Peak, has_room: bool) -> str:
-    """For the verdict `compute`."""
-    words = f"{mfu:.0%} of the peak of {brief((peak.flops or 0) / 1e12)} TFLOP/s {peak.source}"
-    words = f"The model reaches {'at least ' * bool(peak.caveat)}{words.rstrip()}"
+def advice(plain: str, mfu: float, peak: Peak, has_room: bool) -> str:
+    """Adds to the `plain` advice for the verdict `compute`."""
+    of_peak = f"{mfu:.0%} of the peak of {brief((peak.flops or 0) / 1e12)} TFLOP/s {peak.source}"
+    words = f"MFU is {'at least ' * bool(peak.caveat)}{of_peak.rstrip()}"
     if mfu > 1 or (peak.caveat and mfu < _GOOD):
-        return f"{words} (MFU)."
+        return f"{plain} {words}."
     if mfu >= _GOOD:
-        return f"{words} (MFU), so faster kernels have little to gain."
-    fix = "a larger batch, for which there is room" if has_room else "larger matrices"
+        return f"{plain} {words}, so faster kernels have little to gain."
+    fix = "a larger batch, for which there is room" if has_room else "a larger batch"
     return (
-        f"{words} (MFU), so most of the time is in small products or other kernels. Those gain "
-        f"from {fix}, and `torchpace run --modules 2` shows where they are."
+        f"{plain.replace(ONLY_A_SMALLER_MODEL, '')} {words}, so most of the time is in small "
+        f"products or other kernels. Try {fix}; `torchpace run --modules 2` shows where they are."
     )

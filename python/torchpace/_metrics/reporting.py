@@ -123,8 +123,8 @@ def examine(recorder: Recorder, snapshot: Snapshot, wait: bool) -> Examination:
     report = replace(summarize({0: snapshot}, 0, 1), diagnosis=findings.diagnosis)
     memory, peak = recorder.memory.summary() if recorder.memory else None, recorder.peak()
     if (used := mfu.mfu_of(report, peak)) and findings.diagnosis.bottleneck == "compute":
-        words = mfu.advice(used, peak, has_room=bool(batch_factor(memory, report.steps)))
-        advice = f"{findings.diagnosis.advice} {words}"
+        has_room = bool(batch_factor(memory, report.steps))
+        advice = mfu.advice(findings.diagnosis.advice, used, peak, has_room)
         report = replace(report, diagnosis=replace(findings.diagnosis, advice=advice))
     report = replace(
         report,

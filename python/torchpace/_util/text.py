@@ -22,8 +22,9 @@ def number(value: float | None) -> str:
 
 
 def rate(name: str, per_second: float) -> str:
-    if name == "flops" and per_second >= 1e10:
-        return f"{number(per_second / 1e12)} TFLOP/s"
+    for prefix, unit in ("T", 1e12), ("G", 1e9):
+        if name == "flops" and per_second >= unit:
+            return f"{number(per_second / unit)} {prefix}FLOP/s"
     return f"{number(per_second)} {name}/s"
 
 

@@ -33,6 +33,7 @@ GAPS_ARE_HIDDEN = (
     "report says."
 )
 UNLESS_A_RANK_IS_LATE = "If all_ranks=True finds no straggler,"
+ONLY_A_SMALLER_MODEL = ", so what is left is a smaller model or input"
 LOADER_IS_NEXT = "The loader then sets the pace."
 OVERLAP_COPIES = (
     "Copies to the GPU run between its kernels. Wrap the loader in torchpace.prefetch(), which "
@@ -158,7 +159,7 @@ def _less_work(context: Context) -> str:
     elif "16" not in precision:
         untried.insert(0, "mixed precision")
     if not untried:
-        return "The model is compiled and in 16 bits, so what is left is a smaller model or input."
+        return f"The model is compiled and in 16 bits{ONLY_A_SMALLER_MODEL}."
     return f"Only less work for it will help: try {' or '.join(untried)}."
 
 
