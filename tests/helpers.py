@@ -3,6 +3,7 @@ import ctypes
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -104,6 +105,16 @@ def torchrun(ranks, *args, **options):
     launcher = ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return python(*launcher, *args, env={"GLOO_SOCKET_IFNAME": "lo"}, **options)
+
+
+def dom_of(page):
+    """As a browser has parsed it."""
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium")
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
+    command = ["chromium", *flags, f"--user-data-dir={page.parent}/profile", page.as_uri()]
+    clean = {"PATH": "/usr/bin:/bin", "HOME": str(page.parent)}
+    return subprocess.run(command, capture_output=True, text=True, env=clean, timeout=120).stdout
 
 
 def read_tensorboard(folder):

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "interpreter/gil.h"
+#include "replay/diagnose.h"
 #include "trace/filter.h"
 #include "trace/summary.h"
 
@@ -39,6 +40,15 @@ py::dict dict_of(const ScanResult& scan) {
                   "salvaged"_a = scan.salvaged);
 }
 
+py::dict dict_of(const Doubts& doubts) {
+  const py::dict unknown;
+  for (const auto& [category, count] : doubts.unknown) unknown[py::bytes(category)] = count;
+  return py::dict("untimed"_a = doubts.untimed, "overruns"_a = doubts.overruns,
+                  "kernel_launches"_a = doubts.kernel_launches,
+                  "lost_kernels"_a = doubts.lost_kernels, "repeated_ids"_a = doubts.repeated_ids,
+                  "known"_a = doubts.known, "unknown"_a = unknown);
+}
+
 py::dict dict_of(const Tally& tally) {
   return py::dict("count"_a = tally.count, "ns"_a = tally.time, "bytes"_a = tally.bytes);
 }
@@ -71,12 +81,81 @@ py::dict dict_of(const Summary& s) {
   return py::dict(**dict_of(s.scan), "times"_a = times, "streams"_a = streams, "gaps"_a = gaps,
                   "kernels"_a = dict_of(s.kernels), "host_syncs"_a = dict_of(s.host_syncs),
                   "annotations"_a = dict_of(s.annotations), "sync_events"_a = sync_events,
-                  "pageable"_a = dict_of(s.pageable_copies));
+                  "pageable"_a = dict_of(s.pageable_copies), "idle"_a = dict_of(s.idle),
+                  "doubts"_a = dict_of(s.doubts));
+}
+
+// Names go as their numbers, and times as nanoseconds.
+py::dict dict_of(const replay::Account& account) {
+  const auto place_of = [](const replay::Place& place) {
+    return py::make_tuple(place.timer, place.operation, place.line);
+  };
+  py::list idle, busy, syncs, collectives;
+  for (const auto& [key, ns] : account.idle) {
+    idle.append(py::make_tuple(replay::kCauseNames[static_cast<size_t>(key.first)],
+                               place_of(key.second), ns));
+  }
+  for (const auto& [key, ns] : account.busy) busy.append(py::make_tuple(key.first, key.second, ns));
+  for (const auto& [site, sum] : account.syncs) {
+    syncs.append(py::make_tuple(site.call, site.copy, place_of(site.place), sum.first, sum.second));
+  }
+  for (const auto& [step, name, length, exposed] : account.collectives) {
+    collectives.append(py::make_tuple(step, name, length, exposed));
+  }
+  return py::dict("idle"_a = idle, "busy"_a = busy, "syncs"_a = syncs,
+                  "collectives"_a = collectives, "unseen"_a = account.unseen);
+}
+
+py::dict dict_of(const replay::Findings& found) {
+  static constexpr std::array kSources{"markers", "optimizer", "loader", "whole"};
+  const py::dict what_if;
+  for (const auto& [cause, ns] : found.what_if)
+    what_if[replay::kCauseNames[static_cast<size_t>(cause)]] = ns;
+  const replay::Steps& steps = found.steps;
+  return py::dict(**dict_of(found.account), "what_if"_a = what_if, "numbers"_a = steps.numbers,
+                  "source"_a = kSources[static_cast<size_t>(steps.source)],
+                  "host"_a = steps.host.length(), "device"_a = steps.device.length(),
+                  "has_graphs"_a = found.has_graphs, "knows_the_host"_a = found.knows_the_host);
+}
+
+void bind_excerpt(py::module_& module) {
+  using replay::Excerpt;
+  py::class_<Excerpt>(module, "Excerpt")
+      .def(py::init(
+          [](int input, int scratch, size_t most, bool salvage, const py::function& progress) {
+            return released(input, progress, [&](const Progress& report) {
+              return replay::read_excerpt(input, scratch, most, salvage, report);
+            });
+          }))
+      .def("name",
+           [](const Excerpt& self, uint32_t number) {
+             return py::bytes(number < self.names.size() ? self.names.text_of(number) : "");
+           })
+      .def("facts",
+           [](const Excerpt& self) {
+             std::array<std::set<uint32_t>, 2> names;
+             for (const replay::Slice& slice : self.host) {
+               if (slice.kind <= replay::Slice::Kind::kFrame)
+                 names[static_cast<size_t>(slice.kind)].insert(slice.name);
+             }
+             return py::dict(**dict_of(self.scan), "doubts"_a = dict_of(self.doubts),
+                             "distributed"_a = py::bytes(self.scan.distributed),
+                             "devices"_a = self.devices, "share"_a = self.share,
+                             "annotations"_a = names[0], "frames"_a = names[1]);
+           })
+      .def("diagnose", [](const Excerpt& self, const std::map<uint32_t, uint8_t>& given) {
+        std::vector<uint8_t> roles(self.names.size());
+        for (const auto& [name, role] : given) roles.at(name) = role;
+        std::optional<replay::Findings> found;
+        interpreter::without_gil([&] { found = replay::diagnose(self, roles); });
+        return dict_of(*found);
+      });
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_trace, module) {
+  bind_excerpt(module);
   module.def(
       "filter",
       [](int input, int output, int scratch, decltype(TrimOptions::steps) steps,

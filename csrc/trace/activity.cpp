@@ -7,24 +7,15 @@ namespace {
 
 constexpr int64_t kNoCorrelation = INT64_MIN;
 
-bool has(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
+}  // namespace
 
-bool waits_for_the_gpu(std::string_view call) {
-  return has(call, "Synchronize") || call == "cudaMemcpy" || call == "hipMemcpy" ||
-         call == "hipMemcpyWithStream";
-}
-
-void add(Tally& tally, std::optional<Interval> time, uint64_t bytes = 0) {
+void add(Tally& tally, std::optional<Interval> time, uint64_t bytes) {
   ++tally.count;
   tally.bytes += bytes;
   if (time && __builtin_add_overflow(tally.time, time->end - time->start, &tally.time)) {
     tally.time = INT64_MAX;
   }
 }
-
-}  // namespace
 
 void Activity::add_work(const Event& event, Category category, std::optional<Interval> time) {
   const StreamId id = event.stream_id();
@@ -34,25 +25,27 @@ void Activity::add_work(const Event& event, Category category, std::optional<Int
     summary_.streams[{id.device, *original}].used = true;
   }
   Work::Kind kind = Work::Kind::kCopy;
+  const uint32_t name = names.number_of(event.name);
+  const int64_t correlation = integer_of(event.correlation).value_or(kNoCorrelation + 1);
   if (category == Category::kKernel) {
     ++stream.kernels;
-    add(kernels[names.number_of(event.name)], time);
-    const std::string_view head = event.name.substr(0, 48);
-    const bool communicates = has(head, "nccl") || has(head, "rccl") || has(head, "msccl");
-    kind = communicates ? Work::Kind::kCommunication : Work::Kind::kCompute;
+    if (!time) add(kernels[name], time);  // the others are, once their ends are checked
+    const auto [known, is_new] = collectives_.try_emplace(name);
+    if (is_new) known->second = is_collective(event.name);
+    kind = known->second ? Work::Kind::kCommunication : Work::Kind::kCompute;
   } else if (category == Category::kCopy) {
     const auto bytes =
         static_cast<uint64_t>(std::max<int64_t>(integer_of(event.bytes).value_or(0), 0));
     ++stream.copies;
     stream.bytes_copied += bytes;
-    if (has(event.name, "Pageable")) add(summary_.pageable_copies, time, bytes);
+    if (has(event.name, "Pageable")) {
+      add(summary_.pageable_copies, time, bytes);
+      pageable.insert(0, correlation);
+    }
   } else {
     ++stream.memsets;
   }
-  if (time) {
-    work.push_back(
-        {*time, integer_of(event.correlation).value_or(kNoCorrelation + 1), &stream, kind});
-  }
+  if (time) work.push_back({*time, correlation, &stream, name, kind});
 }
 
 void Activity::add_host(const Event& event, Category category, Interval time) {
@@ -60,17 +53,20 @@ void Activity::add_host(const Event& event, Category category, Interval time) {
   const uint32_t lane = lanes.number_of(event.pid, event.tid);
   if (category == Category::kLaunch) {
     launching_lanes.insert(lane);
-    if (waits_for_the_gpu(event.name)) add(summary_.host_syncs[std::string(event.name)], time);
   } else if (event.name.starts_with("autograd::engine")) {
     autograd_lanes.insert(lane);
   }
   host.push({time, integer_of(event.correlation).value_or(kNoCorrelation),
-             names.number_of(event.name), lane, category});
+             names.number_of(event.name), lane,
+             event.is_annotation() ? Category::kAnnotation : category});
 }
 
 void Activity::on_event(const Event& event, const Extent&) {
   if (event.phase() == 'M' || event.is_flow()) return;
   const Category category = event.category();
+  const bool launches = category == Category::kLaunch;
+  doubter.add(event, category,
+              launches ? lanes.process_of(lanes.number_of(event.pid, event.tid)) : 0);
   std::optional<Interval> time;
   if (const auto start = time_of(event.ts); start && (*start != 0 || !is_work(category))) {
     time = {*start, *start + std::max<Ns>(time_of(event.dur).value_or(0), 0)};

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "trace/kinds.h"
 #include "trace/spool.h"
 #include "trace/summary.h"
 #include "trace/tables.h"
@@ -18,6 +19,7 @@ struct Work : Interval {
   enum class Kind : uint8_t { kCompute, kCopy, kCommunication };
   int64_t correlation = 0;
   StreamSummary* stream = nullptr;
+  uint32_t name = 0;
   Kind kind = Kind::kCompute;
 };
 
@@ -27,6 +29,8 @@ struct HostSlice : Interval {
   uint32_t lane = 0;
   Category category = Category::kOther;
 };
+
+void add(Tally& tally, std::optional<Interval> time, uint64_t bytes = 0);
 
 // Counts into the summary as it goes, and keeps the intervals for later.
 class Activity : public Visitor {
@@ -42,6 +46,8 @@ class Activity : public Visitor {
   std::set<uint32_t> launching_lanes;
   std::set<uint32_t> autograd_lanes;
   std::map<uint32_t, Tally> kernels;  // by name
+  IdSet pageable;                     // correlations
+  Doubter doubter;
   Ns first_time = INT64_MAX;
 
  private:
@@ -49,6 +55,7 @@ class Activity : public Visitor {
   void add_host(const Event& event, Category category, Interval time);
 
   Summary& summary_;
+  std::map<uint32_t, bool> collectives_;  // by name
 };
 
 }  // namespace torchpace::trace

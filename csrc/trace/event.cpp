@@ -50,6 +50,10 @@ Category Event::category() const {
       {"gpu_user_annotation", kGpuAnnotation},
       {"mtia_ccp_events", kKernel},
       {"mtia_runtime", kLaunch},
+      {"xpu_runtime", kLaunch},
+      {"xpu_driver", kLaunch},
+      {"privateuse1_runtime", kLaunch},
+      {"privateuse1_driver", kLaunch},
       {"Operator", kOperator},  // this and the rest are 2021's
       {"Runtime", kLaunch},
       {"Kernel", kKernel},
@@ -61,6 +65,11 @@ Category Event::category() const {
     if (cat == text) return category;
   }
   return kOther;
+}
+
+bool Event::is_annotation() const {
+  return cat == "user_annotation" ||
+         (cat == "Operator" && name.find('#') != std::string_view::npos);
 }
 
 StreamId Event::stream_id() const {

@@ -14,7 +14,7 @@ enum class Category : uint8_t {
   kCopy,
   kMemset,
   kSync,
-  kLaunch,      // a host call into the CUDA or HIP runtime or driver
+  kLaunch,      // a host call into a device's runtime or driver
   kOperator,    // other host activity
   kAnnotation,  // record_function, on the host
   kGpuAnnotation,
@@ -42,11 +42,14 @@ std::optional<Ns> time_of(std::string_view text);
 struct Event {
   std::string_view ph, cat, name, pid, tid, ts, dur, id, args;
   std::string_view device, stream, original_stream, correlation, bytes, sync_kind,
-      label;  // in args
+      label;  // in args, as are the next
+  std::string_view awaited_stream, awaited_record;
 
   char phase() const { return ph.size() == 1 ? ph[0] : '\0'; }
   bool is_flow() const { return phase() == 's' || phase() == 't' || phase() == 'f'; }
   Category category() const;
+  // Whether it is a record_function, in any year's format.
+  bool is_annotation() const;
   StreamId stream_id() const;
   std::string_view kind_of_sync() const { return sync_kind.empty() ? name : sync_kind; }
   // N in "ProfilerStep#N".

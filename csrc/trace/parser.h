@@ -60,10 +60,12 @@ class Parser {
   static std::string_view* argument_of(Event& event, std::string_view key) {
     if (key == "correlation") return &event.correlation;
     if (key == "device") return &event.device;
-    if (key == "stream") return &event.stream;
+    if (key == "stream" || key == "sycl queue") return &event.stream;
     if (key == "bytes") return &event.bytes;
     if (key == "original_stream") return &event.original_stream;
     if (key == "cuda_sync_kind") return &event.sync_kind;
+    if (key == "wait_on_stream") return &event.awaited_stream;
+    if (key == "wait_on_cuda_event_record_corr_id") return &event.awaited_record;
     return key == "name" || key == "labels" ? &event.label : nullptr;
   }
 

@@ -159,13 +159,18 @@ class Scanner {
       const char* quote = *here() == '"' ? skip_string_body(here() + 1) : here();
       if (*quote != '"') fail(quote, "expected a key in quotes");
       const bool holds_events = std::string_view(here() + 1, quote) == "traceEvents";
+      const bool holds_rank = std::string_view(here() + 1, quote) == "distributedInfo";
       position_ += static_cast<size_t>(quote + 1 - here());
       if (peek() != ':') fail(here(), "expected ':'");
       ++position_;
       if (peek() == '[' && holds_events) {
         event_list("]}");
       } else {
+        const uint64_t begin = offset_of(here());
         consume([](auto& parser, const char* p) { return parser.parse_value(p); });
+        const uint64_t length = offset_of(here()) - begin;
+        if (holds_rank)
+          result_.distributed.assign(here() - length, std::min<uint64_t>(length, 256));
         if (here() == end()) fail(here(), "");  // a number may have been cut short
         commit("}");
       }

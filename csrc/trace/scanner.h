@@ -32,7 +32,8 @@ struct ScanResult {
   // The first `length` bytes, with the edits and then `closing`, are valid JSON.
   uint64_t length = 0;
   std::string closing;
-  std::string salvaged;  // why the rest was left out; empty for a whole trace
+  std::string salvaged;     // why the rest was left out; empty for a whole trace
+  std::string distributed;  // the start of "distributedInfo", as it stands
 };
 
 // Reads a trace once, in bounded memory. With `salvage`, damage ends the scan instead of throwing.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "trace/doubts.h"
 #include "trace/scanner.h"
 
 namespace torchpace::trace {
@@ -24,13 +25,14 @@ struct StreamSummary {
 struct Gap {
   Ns start = 0;  // from the trace's first event
   Ns length = 0;
-  std::string host;        // the innermost host event that covers half of it, else the largest part
+  std::string host;        // the innermost host event that covers half of it
   std::string annotation;  // the innermost annotation that covers half of it
 };
 
 // Names are as they stand in the file, escapes included. Times are unions, except in tallies.
 struct Summary {
   ScanResult scan;
+  Doubts doubts;
   Ns span = 0;
   Ns busy = 0;
   Ns compute = 0;
@@ -42,6 +44,7 @@ struct Summary {
   std::map<std::string, Tally> kernels;
   std::map<std::string, Tally> host_syncs;
   std::map<std::string, Tally> annotations;  // the time is the GPU's, for the work launched inside
+  std::map<std::string, Tally> idle;         // while each annotation was open
   std::map<std::string, uint64_t> sync_events;
   Tally pageable_copies;
   std::vector<Gap> gaps;

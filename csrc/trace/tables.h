@@ -1,9 +1,11 @@
 // Compact tables for what traces repeat millions of times.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -20,6 +22,10 @@ class Interner {
     last_ = size();
     numbers_.emplace(texts_.emplace_back(text), last_);
     return last_;
+  }
+  std::optional<uint32_t> find(std::string_view text) const {
+    const auto found = numbers_.find(text);
+    return found != numbers_.end() ? std::optional(found->second) : std::nullopt;
   }
   const std::string& text_of(uint32_t number) const { return texts_[number]; }
   uint32_t size() const { return static_cast<uint32_t>(texts_.size()); }
@@ -59,6 +65,14 @@ class IdSet {
   bool contains(uint32_t group, int64_t id) const {
     const auto found = words_.find({group, id >> 6});
     return found != words_.end() && (found->second >> (id & 63) & 1) != 0;
+  }
+  uint64_t count_without(const IdSet& other) const {
+    uint64_t count = 0;
+    for (const auto& [key, word] : words_) {
+      const auto found = other.words_.find(key);
+      count += std::popcount(word & ~(found != other.words_.end() ? found->second : 0));
+    }
+    return count;
   }
 
  private:

@@ -15,3 +15,17 @@ def filter(
 def summarize(
     input: int, scratch: int, gaps: int, salvage: bool, progress: Callable[[int], object], /
 ) -> dict[str, Any]: ...
+
+class Excerpt:
+    def __init__(
+        self,
+        input: int,
+        scratch: int,
+        most: int,
+        salvage: bool,
+        progress: Callable[[int], object],
+        /,
+    ) -> None: ...
+    def name(self, number: int, /) -> bytes: ...
+    def facts(self) -> dict[str, Any]: ...
+    def diagnose(self, roles: dict[int, int], /) -> dict[str, Any]: ...

@@ -4,14 +4,12 @@ import dataclasses
 import json
 import math
 import re
-import shutil
-import subprocess
 import time
 
 import pytest
 
 import torchpace as tp
-from helpers import TESTS, python
+from helpers import TESTS, dom_of, python
 
 HOSTILE = '</svg><script>document.title="run"</script><img src=x>'
 
@@ -125,22 +123,13 @@ def test_a_file_that_is_no_report_is_named_with_the_cause(tmp_path, change, mess
         tp.Report.load(tmp_path / "run.json")
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_pages_are_self_contained_and_keep_names_as_text_in_a_browser(tmp_path):
-    def dom(page):
-        flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
-        command = ["chromium", *flags, f"--user-data-dir={tmp_path}/profile", page.as_uri()]
-        clean = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
-        return subprocess.run(
-            command, capture_output=True, text=True, env=clean, timeout=120
-        ).stdout
-
     report_of(20, steps=12, name=HOSTILE).save(tmp_path / "run.json")
     python("-m", "torchpace", "report", tmp_path / "run.json")
     tp.sweep(lambda name: run(1, name=name), name=[HOSTILE, "b"], repeats=2).save(
         tmp_path / "s.html"
     )
-    report, sweep = dom(tmp_path / "run.html"), dom(tmp_path / "s.html")
+    report, sweep = dom_of(tmp_path / "run.html"), dom_of(tmp_path / "s.html")
     headings = re.findall("<h[12]>(.*?)</h", report)
     assert headings == [
         "Bottleneck: input",

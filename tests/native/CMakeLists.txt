@@ -10,7 +10,8 @@ add_link_options(-fsanitize=${SANITIZE})
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS ${CSRC}/trace/*.cpp ${CSRC}/shards/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS ${CSRC}/trace/*.cpp ${CSRC}/replay/*.cpp
+     ${CSRC}/shards/*.cpp)
 add_library(core STATIC ${sources} ${CSRC}/metrics/stats.cpp ${CSRC}/device/context.cpp
             ${CSRC}/device/event.cpp ${CSRC}/device/pinned.cpp ${CSRC}/device/runtime.cpp)
 target_include_directories(core PUBLIC ${CSRC})

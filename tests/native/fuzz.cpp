@@ -1,11 +1,13 @@
 // Seeded mutation fuzzing of the trace engine and the shard reader. scripts/sanitize builds and
 // runs it, in the checkout's root: fuzz SECONDS [TRACE ...].
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <random>
 
 #include "memory_file.h"
+#include "replay/diagnose.h"
 #include "shards/reader.h"
 #include "trace/filter.h"
 #include "trace/summary.h"
@@ -68,6 +70,57 @@ std::string mutated(std::string bytes, bool keeps_size = false) {
   return bytes;
 }
 
+// Whatever the trace, the account adds up to the steps.
+void diagnose(const std::string& text, bool salvage) {
+  const File input(text), scratch;
+  const replay::Excerpt excerpt = replay::read_excerpt(
+      input.descriptor, scratch.descriptor, rng() % 4 == 0 ? 1 + rng() % 30 : 100'000, salvage, {});
+  std::vector<uint8_t> roles(excerpt.names.size());
+  for (uint8_t& role : roles) role = rng() % 4 == 0 ? rng() % 8 : 0;
+  const replay::Findings found = replay::diagnose(excerpt, roles);
+  double sum = 0;
+  for (const auto& [key, time] : found.account.idle) sum += time;
+  for (const auto& [key, time] : found.account.busy) sum += time;
+  const double length = found.steps.device.length();
+  bool is_sound = std::abs(sum - length) <= 1e-6 * length + 1e4;
+  for (const auto& [cause, time] : found.what_if) is_sound &= std::isfinite(time) && time >= 0;
+  if (is_sound) return;
+  std::fprintf(stderr, "%g of %g accounted for in:\n%s\n", sum, length, text.c_str());
+  std::abort();
+}
+
+// Valid JSON, with events of every kind at random times.
+std::string random_trace() {
+  constexpr auto kEvents = std::to_array<std::pair<const char*, const char*>>(
+      {{"user_annotation", "ProfilerStep#1"},
+       {"user_annotation", "Optimizer.step#SGD.step"},
+       {"user_annotation", "gloo:all_reduce"},
+       {"python_function", "a.py(1): f"},
+       {"cpu_op", "autograd::engine"},
+       {"cuda_runtime", "cudaLaunchKernel"},
+       {"cuda_runtime", "cudaGraphLaunch"},
+       {"cuda_runtime", "cudaMemcpyAsync"},
+       {"cuda_runtime", "cudaStreamWaitEvent"},
+       {"cuda_runtime", "cudaStreamSynchronize"},
+       {"cuda_runtime", "cudaEventSynchronize"},
+       {"cuda_sync", "Stream Wait Event"},
+       {"kernel", "gemm"},
+       {"kernel", "gemm"},
+       {"kernel", "nccl"},
+       {"gpu_memcpy", "HtoD Pageable"}});
+  const auto below = [](uint64_t limit) { return std::to_string(rng() % limit); };
+  std::string text = "[{\"ph\":\"i\"}";
+  for (auto left = rng() % 80; left > 0; --left) {
+    const auto [category, name] = kEvents[rng() % kEvents.size()];
+    text += std::string(R"(,{"ph":"X","pid":0,"cat":")") + category + R"(","name":")" + name +
+            R"(","tid":)" + below(2) + ",\"ts\":" + below(2000) +
+            ",\"dur\":" + below(rng() % 3 == 0 ? 900 : 40) + R"(,"args":{"stream":)" + below(3) +
+            ",\"correlation\":" + below(12) + ",\"wait_on_stream\":" + below(3) +
+            ",\"wait_on_cuda_event_record_corr_id\":" + below(12) + "}}";
+  }
+  return text + "]";
+}
+
 // Whatever the filter accepts, its output is valid JSON that a second pass leaves alone.
 bool fuzz_trace(const std::string& seed) {
   const std::string text = mutated(seed);
@@ -76,6 +129,7 @@ bool fuzz_trace(const std::string& seed) {
   if (rng() % 4 == 0) options.trim.steps = {0, 1000};
   if (rng() % 4 == 0) options.trim.streams = {{{-1, 7}}};
   try {
+    diagnose(text, options.salvage);
     trace::summarize(input.descriptor, scratch.descriptor, 5, options.salvage, {});
     trace::filter(input.descriptor, once.descriptor, scratch.descriptor, options, {});
   } catch (const trace::InputError&) {
@@ -120,7 +174,8 @@ int main(int count, char** arguments) {
   const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(std::stoi(arguments[1]));
   size_t rounds = 0, traces = 0, samples = 0;
   for (; std::chrono::steady_clock::now() < end; ++rounds) {
-    traces += fuzz_trace(seeds[rng() % seeds.size()]);
+    traces += fuzz_trace(rounds % 2 == 0 ? seeds[rng() % seeds.size()] : random_trace());
+    diagnose(random_trace(), false);
     samples += fuzz_shard(reader, index, shard);
   }
   std::printf("%zu rounds: %zu traces and %zu samples were accepted\n", rounds, traces, samples);

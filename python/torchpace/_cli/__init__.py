@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .. import __version__
 from .._util.terminal import say
 from .._util.text import printable
-from . import reports, run, top, traces, tune
+from . import capture, reports, run, top, traces, tune
 
 
 def _selfcheck(args: argparse.Namespace) -> int:
@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"torchpace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (run, tune, top, reports, traces):
+    for module in (run, tune, top, capture, reports, traces):
         module.add_commands(commands)
     selfcheck = commands.add_parser(
         "selfcheck", help="check timings, overhead and prefetched bytes on this machine's GPU"

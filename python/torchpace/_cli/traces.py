@@ -1,4 +1,4 @@
-"""`torchpace trace summary` and `torchpace trace filter`."""
+"""`torchpace trace`: diagnose, diff, summary and filter."""
 
 import argparse
 import contextlib
@@ -32,25 +32,16 @@ def _streams(text: str) -> list[tuple[int, int]]:
     return [(int(match[1] or -1), int(match[2])) for match in found if match]
 
 
-def _traces_in(folder: Path) -> list[Path]:
-    paths = [
-        path
-        for path in folder.iterdir()
-        if path.name.lower().endswith((".json", ".gz")) and not path.name.startswith(".")
-    ]
-    if not paths:
-        raise ValueError(f"{folder} holds no .json or .json.gz file")
-    return sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name))
-
-
 def _for_each(args: argparse.Namespace, work: Callable[[Path], Any], separator: str) -> int:
     """In a folder, one bad file does not stop the others."""
     if not args.input.is_dir():
         result = work(args.input)
         print(json.dumps(result.to_dict(), indent=1) if args.json else result)
         return 0
+    from ..trace._source import traces_in
+
     results, status = {}, 0
-    for path in _traces_in(args.input):
+    for path in traces_in(args.input):
         try:
             result = work(path)
         except (OSError, ValueError, MemoryError) as error:
@@ -63,6 +54,38 @@ def _for_each(args: argparse.Namespace, work: Callable[[Path], Any], separator: 
     if args.json:
         print(json.dumps(results, indent=1))
     return status
+
+
+def show(args: argparse.Namespace, make: Callable[[], dict[str, Any]]) -> int:
+    """A diagnosis or a difference, as `add_output_arguments` lets the user ask for it."""
+    from .._util import checks, json_files
+    from ..trace import _pages
+
+    if args.output is not None:
+        checks.report_suffix("--output", checks.local_path("--output", args.output, False))
+    found = make()
+    print(json.dumps(found, indent=1) if args.json else _pages.text(found), flush=True)
+    if args.output is not None:
+        json_files.save("--output", args.output, lambda: found, lambda: _pages.page(found))
+        print(f"\nWrote {printable(args.output)}", file=sys.stderr if args.json else sys.stdout)
+    return 0
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("-o", "--output", metavar="PAGE", help="also write an .html page, or .json")
+
+
+def _diagnose(args: argparse.Namespace) -> int:
+    from ..trace import diagnose
+
+    return show(args, lambda: diagnose(args.input, salvage=args.salvage).to_dict())
+
+
+def _diff(args: argparse.Namespace) -> int:
+    from ..trace._diff import diff
+
+    return show(args, lambda: diff(args.before, args.after, args.salvage))
 
 
 def _summary(args: argparse.Namespace) -> int:
@@ -89,17 +112,34 @@ def _filter(args: argparse.Namespace) -> int:
 
 
 def add_commands(commands: Any) -> None:
-    trace = commands.add_parser("trace", help="clean or summarize profiler traces")
+    trace = commands.add_parser(
+        "trace", help="diagnose, compare, summarize or clean profiler traces"
+    )
     actions = trace.add_subparsers(required=True, metavar="action")
+    diagnose = actions.add_parser("diagnose", help="say why a step is slow, and what to change")
+    diff = actions.add_parser("diff", help="say what changed in a step between two traces")
     summary = actions.add_parser("summary", help="say where the GPU's time went")
     clean = actions.add_parser("filter", help="remove clutter, repair the JSON, and trim")
-    for action, command in ((summary, _summary), (clean, _filter)):
-        action.add_argument("input", type=Path, help="a trace, plain or gzip, or a folder of them")
-        action.add_argument("--json", action="store_true", help="print JSON")
+    for action, command in (
+        (diagnose, _diagnose),
+        (diff, _diff),
+        (summary, _summary),
+        (clean, _filter),
+    ):
+        if action is not diff:
+            action.add_argument(
+                "input", type=Path, help="a trace, plain or gzip, or a folder of them"
+            )
+        if action in (diagnose, diff):
+            add_output_arguments(action)
+        else:
+            action.add_argument("--json", action="store_true", help="print JSON")
         action.add_argument(
             "--salvage", action="store_true", help="take the whole events of a damaged trace"
         )
         action.set_defaults(command=command)
+    diff.add_argument("before", type=Path, help="a trace, plain or gzip")
+    diff.add_argument("after", type=Path)
     summary.add_argument("--top", type=int, default=10, help="kernels and gaps to list (10)")
     clean.add_argument("output", help="a file, compressed if .gz, or a folder")
     when = clean.add_mutually_exclusive_group()

@@ -27,6 +27,7 @@ from .._util import ranks
 from .._util.terminal import say
 from .._util.text import paragraphs, printable
 from .._util.warn import harmless, warn
+from .capture import Listener
 from .collectives import last_collective
 from .store import StoreBoard
 
@@ -69,6 +70,7 @@ class Publisher:
         self._stopped = threading.Event()
         for earlier in [each for each in _running if each._writes and each.folder == folder]:
             earlier._writes = False
+            earlier._stop_listening()
             earlier._heartbeat.stop() if earlier.board else earlier.stop()
         self._heartbeat: native.Heartbeat = native.Heartbeat(
             default_recorder.core, every_s, hang_after_s
@@ -77,6 +79,14 @@ class Publisher:
         self._thread.start()
         _running.append(self)
         process.at_exit(_finish_all)
+        self._listener = (
+            None if folder is None else harmless("captures are not taken")(Listener)(folder)
+        )
+
+    def _stop_listening(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener.stop()
 
     def _run(self) -> None:
         due, reading_due, was_silent = 0.0, 0.0, False
@@ -219,6 +229,7 @@ class Publisher:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._stop_listening()
         self._heartbeat.stop()
         self._thread.join(_LONGEST_TICK_S)
         _running[:] = [each for each in _running if each is not self]

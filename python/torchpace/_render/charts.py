@@ -1,9 +1,9 @@
 """The pictures, as SVG."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from .._util.text import milliseconds, number
+from .._util.text import milliseconds, number, shortened
 from .._values.comparison import Comparison
 from .._values.report import Bar, IdleStack, TypicalStep
 from .shapes import COLOURS, LEFT, ROW, WIDTH, box, label, line, positive, svg, ticks
@@ -99,3 +99,40 @@ def throughputs(comparison: Comparison) -> str:
             label(left + width + spread + 6, y + 14, caption),
         ]
     return svg("Throughput of each setting", 16 + 26 * len(entries), parts)
+
+
+def what_if(parts: Mapping[str, float], after: Mapping[str, float]) -> str:
+    """A step by its parts, the useful one first, above the steps that changes would give."""
+    left, step_ms = 170, sum(parts.values())
+    scale = (WIDTH - left - 90) / positive(max([step_ms, *after.values()]))
+    shapes, x = [label(left - 8, 18, "recorded", "end")], float(left)
+    for position, (name, ms) in enumerate(parts.items()):
+        fill = _WARM[position % len(_WARM)] if position else COLOURS[1]
+        shapes.append(box(x, 4, ms * scale, 20, fill, f"{name}: {milliseconds(ms)} ms"))
+        shapes += [label(x + 4, 18, name)] * (ms * scale > 7 * len(name) + 8)
+        x += ms * scale
+    shapes.append(label(x + 6, 18, f"{milliseconds(step_ms)} ms"))
+    for position, (name, ms) in enumerate(after.items(), 1):
+        y = 4 + 26 * position
+        shapes += [
+            label(left - 8, y + 14, name, "end"),
+            box(left, y, ms * scale, 20, COLOURS[0], name),
+        ]
+        shapes.append(label(left + ms * scale + 6, y + 14, f"{milliseconds(ms)} ms"))
+    return svg("The step by cause, and without each cause", 34 + 26 * len(after), shapes)
+
+
+def changes(rows: Sequence[tuple[str, float]]) -> str:
+    """Bars to the right are slower."""
+    left, times = 330, [0.0, *(ms for _, ms in rows)]
+    scale = (WIDTH - left - 90) / positive(max(times) - min(times))
+    zero, height = left - min(times) * scale, ROW * len(rows) + 6
+    shapes = [line(zero, 0, zero, height, "#64748b")]
+    for position, (name, ms) in enumerate(rows):
+        y, fill = 4 + ROW * position, _WARM[1] if ms > 0 else COLOURS[1]
+        shapes += [
+            label(left - 8, y + 13, shortened(name, 46), "end"),
+            box(zero + min(ms, 0) * scale, y, abs(ms) * scale, ROW - 4, fill, name),
+            label(zero + max(ms, 0) * scale + 6, y + 13, f"{ms:+,.3f} ms"),
+        ]
+    return svg("What changed in a step", height, shapes)

@@ -36,6 +36,7 @@ _STYLE = """
 .torchpace th, .torchpace td { text-align: right; padding: 2px 8px;
   border-bottom: 1px solid #e2e8f0; }
 .torchpace th:first-child, .torchpace td:first-child { text-align: left; white-space: pre-wrap; }
+.torchpace th.left, .torchpace td.left { text-align: left; }
 .torchpace .lines { margin-bottom: 12px; overflow-x: auto; }
 .torchpace .lines th, .torchpace .lines td { text-align: left; white-space: nowrap !important; }
 .torchpace .lines td:last-child { font: 13px ui-monospace, monospace; width: 100%;
@@ -47,22 +48,30 @@ _STYLE = """
 _MOST_RANKS = 64
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]], left: Sequence[int] = ()) -> str:
+    """The first column, and those in `left`, are aligned to the left."""
+
     def row(cells: Sequence[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{text(cell)}</{tag}>" for cell in cells) + "</tr>"
+        starts = [tag + ' class="left"' * (i in left) for i in range(len(cells))]
+        return "".join(f"<{a}>{text(cell)}</{tag}>" for a, cell in zip(starts, cells, strict=True))
 
-    return f"<table>{row(rows[0], 'th')}{''.join(row(cells, 'td') for cells in rows[1:])}</table>"
+    body = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in rows[1:])
+    return f"<table><tr>{row(rows[0], 'th')}</tr>{body}</table>"
 
 
-def _fragment(*parts: str) -> str:
+def verdict_box(kind: str, title: str, lines: Sequence[str]) -> str:
+    head = f'<div class="verdict {kind if kind in ("compute", "undetermined") else ""}">'
+    body = [f"<p>{text(line)}</p>" for line in lines if line]
+    return "\n".join([head, f"<h1>{text(title)}</h1>", *body, "</div>"])
+
+
+def fragment(*parts: str) -> str:
     return f'<style>{_STYLE}</style>\n<div class="torchpace">\n' + "\n".join(parts) + "\n</div>\n"
 
 
-def page(title: str, fragment: str) -> str:
+def page(title: str, body: str) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    return (
-        f'<!doctype html>\n<html lang="en">{head}<title>{text(title)}</title>\n{fragment}</html>\n'
-    )
+    return f'<!doctype html>\n<html lang="en">{head}<title>{text(title)}</title>\n{body}</html>\n'
 
 
 def _ranks(report: Report) -> str:
@@ -77,19 +86,15 @@ def _ranks(report: Report) -> str:
         ]
         for i, rank in shown
     ]
-    return f"<h2>Ranks ({len(shown)} of {len(report.ranks)})</h2>{_table(rows)}"
+    return f"<h2>Ranks ({len(shown)} of {len(report.ranks)})</h2>{table(rows)}"
 
 
 def report(report: Report) -> str:
     kind = report.diagnosis.bottleneck
     first, *rest = verdict(report)
     title, _, idle = first.partition(". ")
-    parts = [
-        f'<div class="verdict {kind if kind in ("compute", "undetermined") else ""}">',
-        f"<h1>{text(title.rstrip('.'))}</h1>",
-        *(f"<p>{text(line)}</p>" for line in (idle, *rest) if line),
-        f'</div><p class="quiet">{text(headline(report))}</p>',
-    ]
+    parts = [verdict_box(kind, title.rstrip("."), [idle, *rest])]
+    parts.append(f'<p class="quiet">{text(headline(report))}</p>')
     alarms = [*memory.failure(report), *first_nonfinite(report)]
     parts += [f'<p class="alarm">{text(line)}</p>' for line in alarms]
     if sum(report.wall_s.values()) > 0:
@@ -98,12 +103,12 @@ def report(report: Report) -> str:
     if report.diagnosis.idle_by_line:
         when = "it did not compute" if report.diagnosis.idle_ms is None else "the GPU idled"
         parts.append(f"<h2>Where the host was while {when}</h2>")
-        parts.append(f'<div class="lines">{_table(line_rows(report, 10))}</div>')
+        parts.append(f'<div class="lines">{table(line_rows(report, 10))}</div>')
     if report._idle_stacks:
         parts.append(charts.call_stacks(report._idle_stacks))
         parts.append('<p class="quiet">The same time by call stack. Callers are on top.</p>')
     if report.loader:
-        parts += ["<h2>Inside the loader</h2>", _table(loader.stage_rows(report.loader))]
+        parts += ["<h2>Inside the loader</h2>", table(loader.stage_rows(report.loader))]
         parts.append(f'<p class="quiet">{text(loader.workers(report.loader))}</p>')
     if step := report._typical_step:
         parts += ["<h2>A typical step</h2>", charts.lanes(step)]
@@ -116,21 +121,23 @@ def report(report: Report) -> str:
     if lines := memory.lines(report):
         parts += ["<h2>Memory</h2>", *(f"<p>{text(line)}</p>" for line in lines)]
     for heading, rows in (("Timers", timer_rows(report)), ("Meters", meter_rows(report))):
-        parts += [f"<h2>{heading}</h2>", _table(rows)] * (len(rows) > 1)
+        parts += [f"<h2>{heading}</h2>", table(rows)] * (len(rows) > 1)
     parts += [_ranks(report)] * bool(report.ranks)
     parts += [f'<p class="quiet">{text(line)}</p>' for line in remarks(report)]
     if known := [[name, setting(v)] for name, v in report.context.items() if v is not None]:
-        table = _table([["setting", "value"], *known])
-        parts.append(f'<details class="context"><summary>What was run</summary>{table}</details>')
-    return _fragment(*parts)
+        settings = table([["setting", "value"], *known])
+        parts.append(
+            f'<details class="context"><summary>What was run</summary>{settings}</details>'
+        )
+    return fragment(*parts)
 
 
 def comparison(result: Comparison) -> str:
     parts = [f"<h1>{text(winner(result))}</h1>"]
     parts += [f"<p>{text(line)}</p>" for line in conclusions(result)]
-    parts += [charts.throughputs(result), _table(comparison_rows(result))]
+    parts += [charts.throughputs(result), table(comparison_rows(result))]
     if result._differences:
         parts.append(
-            f'<h2>What differs</h2><div class="context">{_table(difference_rows(result))}</div>'
+            f'<h2>What differs</h2><div class="context">{table(difference_rows(result))}</div>'
         )
-    return _fragment(*parts)
+    return fragment(*parts)

@@ -1,6 +1,7 @@
 """How code gets to run between two steps, without costing the steps at which it does not."""
 
 import math
+from collections import deque
 from typing import Protocol
 
 from .._util.warn import is_from_a_signal_handler, warn
@@ -16,6 +17,10 @@ class Observers:
         self._steps = 0
         self._due: dict[Observer, int] = {}
         self._next = math.inf
+        self._arrivals: deque[Observer] = deque()
+
+    def add_from_another_thread(self, observer: Observer) -> None:
+        self._arrivals.append(observer)
 
     def add(self, observer: Observer, steps_from_now: int = 1) -> None:
         self._due[observer] = self._steps + steps_from_now
@@ -24,6 +29,8 @@ class Observers:
     def step(self) -> None:
         """An observer that raises costs a warning, and is not called again."""
         self._steps += 1
+        while self._arrivals:
+            self.add(self._arrivals.popleft(), 0)
         if self._steps < self._next:
             return
         for observer in [each for each, due in self._due.items() if due <= self._steps]:

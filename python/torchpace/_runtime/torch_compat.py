@@ -64,6 +64,41 @@ def follow_profiler(callback: Callable[[bool], object]) -> None:
     callback(bool(getattr(profiler, "_is_profiler_enabled", False)))
 
 
+def follow_profiles(before: Callable[[Any], object], after: Callable[[Any], object]) -> None:
+    """Calls back before any profile warms up, and after it has ended.
+
+    Without `_prepare_trace` this raises, and a job takes no requests for a capture.
+    """
+    cls: Any = torch.autograd.profiler.profile
+    prepare, leave = cls._prepare_trace, cls.__exit__
+
+    @functools.wraps(prepare)
+    def call_back_and_prepare(profile: Any, *args: Any, **kwargs: Any) -> Any:
+        before(profile)
+        return prepare(profile, *args, **kwargs)
+
+    @functools.wraps(leave)
+    def leave_and_call_back(profile: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return leave(profile, *args, **kwargs)
+        finally:
+            after(profile)
+
+    cls._prepare_trace, cls.__exit__ = call_back_and_prepare, leave_and_call_back
+
+
+def is_profiling() -> bool:
+    """Also under `emit_nvtx`."""
+    is_anywhere = getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+    return bool(is_anywhere or torch._C._autograd._profiler_enabled())
+
+
+def with_sync_events() -> dict[str, Any]:
+    """Options for a profile. Without the class, its trace has no sync events."""
+    config = _find("torch._C._profiler:_ExperimentalConfig")
+    return {"experimental_config": config(enable_cuda_sync_events=True)} if config else {}
+
+
 COMPILER = "torch._dynamo"
 
 

@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def shortened(name: str | None, width: int) -> str:
+    name = name or "-"
+    return name if len(name) <= width else name[: width - 3] + "..."
+
+
 def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"

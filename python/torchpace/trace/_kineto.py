@@ -10,14 +10,6 @@ from pathlib import Path
 from typing import Any
 
 
-def with_sync_events() -> dict[str, Any]:
-    """Options for a profile. Without the class, its trace has no sync events."""
-    import torch
-
-    config = getattr(getattr(torch._C, "_profiler", None), "_ExperimentalConfig", None)
-    return {"experimental_config": config(enable_cuda_sync_events=True)} if config else {}
-
-
 def exported(operation: str, profile: Any) -> Path:
     """The profile's current cycle as a file, which lives as long as that cycle's results.
 

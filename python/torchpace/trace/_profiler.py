@@ -11,7 +11,6 @@ from .._util import checks
 from .._util.ranks import rank_and_size
 from .._util.warn import warn
 from ._filter import filter_streams
-from ._kineto import with_sync_events
 
 if TYPE_CHECKING:
     import torch
@@ -48,6 +47,8 @@ def profile(
 ) -> "torch.profiler.profile":
     """`torch.profiler.profile(**options)` with sync events on, and `handler(folder)` if given."""
     import torch
+
+    from .._runtime.torch_compat import with_sync_events
 
     if folder is not None:
         if "on_trace_ready" in options:

@@ -1,14 +1,19 @@
 """Opens a trace, given as a path or as a live profile."""
 
 import contextlib
+import json
 import os
+import re
 import reprlib
 import stat
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from .._util import checks
+from .._util.files import naming
+from .._util.progress import progress_bar
 from ._kineto import exported
 
 
@@ -41,3 +46,41 @@ def opened(operation: str, source: Any) -> Iterator[BinaryIO]:
             reason = f"{operation}: {error.strerror}"
             raise OSError(error.errno, reason, str(path)) from None
         raise
+
+
+@contextlib.contextmanager
+def reading(
+    operation: str, source: Any, progress: bool | None
+) -> Iterator[tuple[int, int, Callable[[int], object]]]:
+    """Yields the descriptors of the trace and of a scratch file, and what to tell of progress."""
+    with (
+        opened(operation, source) as file,
+        naming(operation, tempfile.gettempdir()),
+        tempfile.TemporaryFile() as scratch,
+        progress_bar(
+            os.path.basename(file.name), os.fstat(file.fileno()).st_size, "B", progress
+        ) as advance,
+    ):
+        yield file.fileno(), scratch.fileno(), advance
+
+
+def text_of(name: bytes) -> str:
+    """A name as it stands in the file."""
+    text = name.decode(errors="replace")
+    if "\\" not in text:
+        return text
+    try:
+        return str(json.loads(f'"{text}"', strict=False))
+    except ValueError:  # its writer escaped nothing
+        return text
+
+
+def traces_in(folder: Path) -> list[Path]:
+    paths = [
+        path
+        for path in folder.iterdir()
+        if path.name.lower().endswith((".json", ".gz")) and not path.name.startswith(".")
+    ]
+    if not paths:
+        raise ValueError(f"{folder} holds no .json or .json.gz file")
+    return sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name))

@@ -1,26 +1,12 @@
 """`summarize`: where the GPU's time went in a trace."""
 
-import json
-import os
-import tempfile
 from typing import Any
 
 from .. import _trace
 from .._util import checks
-from .._util.files import naming
-from .._util.progress import progress_bar
-from ._source import opened
+from ._doubts import notes_on
+from ._source import reading, text_of
 from ._summary import Gap, Stream, Summary, Total
-
-
-def _text(raw: bytes) -> str:
-    text = raw.decode(errors="replace")
-    if "\\" not in text:
-        return text
-    try:
-        return str(json.loads(f'"{text}"', strict=False))
-    except ValueError:  # its writer escaped nothing
-        return text
 
 
 def _total(tally: dict[str, int]) -> Total:
@@ -29,7 +15,7 @@ def _total(tally: dict[str, int]) -> Total:
 
 def _longest_first(tallies: dict[bytes, Any], most: int | None = None) -> dict[str, Total]:
     names = sorted(tallies, key=lambda name: -tallies[name]["ns"])
-    return {_text(name): _total(tallies[name]) for name in names[:most]}
+    return {text_of(name): _total(tallies[name]) for name in names[:most]}
 
 
 def summarize(
@@ -37,15 +23,8 @@ def summarize(
 ) -> Summary:
     """Where the GPU's time went in `source`, a path or a profile. Lists `top` kernels and gaps."""
     top = min(checks.integer("summarize", "top", top, 0), 2**31)
-    with (
-        opened("summarize", source) as file,
-        naming("summarize", tempfile.gettempdir()),
-        tempfile.TemporaryFile() as scratch,
-        progress_bar(
-            os.path.basename(file.name), os.fstat(file.fileno()).st_size, "B", progress
-        ) as advance,
-    ):
-        found = _trace.summarize(file.fileno(), scratch.fileno(), min(top, 100), salvage, advance)
+    with reading("summarize", source, progress) as (file, scratch, advance):
+        found = _trace.summarize(file, scratch, min(top, 100), salvage, advance)
     times = found["times"]
     times["idle"] = times["span"] - times["busy"]
     streams = []
@@ -61,8 +40,8 @@ def summarize(
             Gap(
                 gap["start"] / 1e3,
                 gap["length"] / 1e3,
-                _text(gap["host"]) or None,
-                _text(gap["timer"]) or None,
+                text_of(gap["host"]) or None,
+                text_of(gap["timer"]) or None,
             )
             for gap in found["gaps"]
         ],
@@ -70,7 +49,9 @@ def summarize(
         host_syncs=_longest_first(found["host_syncs"]),
         pageable_copies=_total(found["pageable"]),
         pageable_bytes=found["pageable"]["bytes"],
-        sync_events={_text(kind): count for kind, count in found["sync_events"].items()},
+        sync_events={text_of(kind): count for kind, count in found["sync_events"].items()},
         repairs=found["repairs"],
         salvaged=found["salvaged"] or None,
+        idle_by_timer=_longest_first(found["idle"]),
+        notes=notes_on(found["doubts"]),
     )

@@ -1,9 +1,9 @@
 """A trace's summary, and its text."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._util.text import listed, milliseconds, number, paragraphs, table
+from .._util.text import listed, milliseconds, number, paragraphs, shortened, table
 
 _MOST_TIMERS = 20
 
@@ -39,7 +39,7 @@ class Gap:
 
     start_us: float  # from the trace's first event
     length_us: float
-    host: str | None  # the innermost host event that covers half of the gap, or else most of it
+    host: str | None  # the innermost host event that covers half of the gap
     timer: str | None  # the innermost annotation that covers half of it
 
 
@@ -66,6 +66,11 @@ class Summary:
     sync_events: dict[str, int]
     repairs: dict[str, int]
     salvaged: str | None
+    idle_by_timer: dict[str, Total] = field(default_factory=dict)  # while each was open
+    notes: list[str] = field(default_factory=list)  # what cannot be trusted
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"idle_by_timer": {}, "notes": [], **state})  # older pickles
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `--json` prints them."""
@@ -79,21 +84,25 @@ def _ms(us: float) -> str:
     return milliseconds(us / 1e3)
 
 
-def _short(name: str | None, width: int = 70) -> str:
-    name = name or "-"
-    return name if len(name) <= width else name[: width - 3] + "..."
+def _totals(header: list[str], totals: dict[str, Total]) -> list[list[str]]:
+    return [header] + [
+        [shortened(n, 70), number(t.count), _ms(t.time_us)] for n, t in totals.items()
+    ]
 
 
-def _totals(
-    header: list[str], totals: dict[str, Total], most: int | None = None
-) -> list[list[str]]:
-    rows = [[_short(name), number(t.count), _ms(t.time_us)] for name, t in totals.items()]
-    return [header, *rows[:most]]
+def _timers(s: Summary) -> list[list[str]]:
+    idle_us = {name: total.time_us for name, total in s.idle_by_timer.items()}
+    names = sorted(s.timers, key=lambda name: -s.timers[name].time_us - idle_us.get(name, 0))
+    rows = _totals(["timer or annotation", "count", "GPU busy ms"], {n: s.timers[n] for n in names})
+    idle = ["GPU idle ms", *(_ms(idle_us.get(name, 0)) for name in names)]
+    return [[*row, ms] for row, ms in zip(rows, idle, strict=True)][
+        : _MOST_TIMERS * bool(s.span_us) + 1
+    ]
 
 
 def _overview(s: Summary) -> list[str]:
     if not any(stream.used for stream in s.streams):
-        return [f"{s.events:,} events, and no GPU work."]
+        return [f"{s.events:,} events, and no GPU work{' that can be read' * bool(s.notes)}."]
     share = s.busy_us / (s.span_us or 1)
     return [
         f"{s.events:,} events. Over {_ms(s.span_us)} ms the GPU was busy for {_ms(s.busy_us)} "
@@ -105,7 +114,12 @@ def _overview(s: Summary) -> list[str]:
 
 
 def _remarks(s: Summary) -> list[str]:
-    lines = []
+    lines = [f"Note: {note}." for note in s.notes]
+    if s.gaps and (share := sum(gap.length_us for gap in s.gaps) / s.idle_us) < 0.995:
+        lines.append(
+            f"The gaps above hold {share:.0%} of the idle time. `torchpace trace diagnose` shares "
+            "out all of it, and says what to change."
+        )
     if s.pageable_copies.count:
         lines.append(
             f"{s.pageable_copies.count:,} copies used pageable memory, which makes the host wait: "
@@ -134,16 +148,12 @@ def _render(s: Summary) -> str:
         for stream in s.streams
     ]
     gaps = [["idle gap: the host was in", "under", "at ms", "for ms"]] + [
-        [_short(gap.host, 44), _short(gap.timer, 30), _ms(gap.start_us), _ms(gap.length_us)]
+        [shortened(gap.host, 44), shortened(gap.timer, 30), _ms(gap.start_us), _ms(gap.length_us)]
         for gap in s.gaps
     ]
     tables = [
         streams,
-        _totals(
-            ["timer or annotation", "count", "GPU busy ms"],
-            s.timers if s.span_us else {},
-            _MOST_TIMERS,
-        ),
+        _timers(s),
         _totals(["kernel", "count", "total ms"], s.top_kernels),
         gaps,
         _totals(["host sync", "count", "waited ms"], s.host_syncs),

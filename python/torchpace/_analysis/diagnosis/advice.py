@@ -77,25 +77,35 @@ def places(parts: Sequence[Part]) -> str:
     return words + f", {where(timer)}" * (timer != UNTIMED)
 
 
+SHAPE_DEPENDS_ON_DATA = "The result's shape depends on the data: keep the shape, and use a mask"
+FIXES_OF_SYNCS = {
+    "to_device": "Copy batches with torchpace.prefetch(), and keep constants on the device",
+    "to_host": "Pass the tensor to torchpace.meter() instead of reading it",
+    "explicit": "Remove it; gpu_timer needs none",
+    "free": "Freeing memory waits for the GPU: drop empty_cache(), or use less memory",
+}
+
+
 def _fix_for(found: SyncFinding, context: Context) -> str:
     inside = found.inside
     if found.kind == "free":
-        return "Freeing memory waits for the GPU: drop empty_cache(), or use less memory"
+        return FIXES_OF_SYNCS["free"]
     if inside.role == "scaler":
         return "GradScaler makes it: give the optimizer fused=True, or use bfloat16 with no scaler"
     if inside.owner != "user" and found.kind != "explicit" and inside.role != "tensor_method":
         return f"It is inside {inside.function}(): call that less often, or see its options"
     if found.sync.call in ("nonzero", "unique", "masked_select"):
-        return "The result's shape depends on the data: keep the shape, and use a mask"
+        return SHAPE_DEPENDS_ON_DATA
     if found.kind == "to_device" and context.get("prefetch"):
         return (
             "It copies what is no part of a batch: put that in the batch, or keep it on the device"
         )
-    return {
-        "to_device": "Copy batches with torchpace.prefetch(), and keep constants on the device",
-        "to_host": "Pass the tensor to torchpace.meter() instead of reading it",
-        "explicit": "Remove it; gpu_timer needs none",
-    }[found.kind]
+    return FIXES_OF_SYNCS[found.kind]
+
+
+def for_sync_at(place: str, fix: str, are_others: bool) -> str:
+    others = ", and remove the other syncs too" * are_others
+    return f"The sync {place} keeps the host from working ahead of the GPU. {fix}{others}."
 
 
 def for_sync(syncs: Sequence[SyncFinding], context: Context) -> str:
@@ -103,35 +113,35 @@ def for_sync(syncs: Sequence[SyncFinding], context: Context) -> str:
     if not draining:
         return "A sync keeps the host from working ahead of the GPU. Remove it."
     first = draining[0]
-    fix = _fix_for(first, context)
-    others = ", and remove the other syncs too" * (len(draining) > 1)
-    return (
-        f"The sync at {first.sync.file}:{first.sync.line} keeps the host from working ahead of the "
-        f"GPU. {fix}{others}."
-    )
+    place = f"at {first.sync.file}:{first.sync.line}"
+    return for_sync_at(place, _fix_for(first, context), len(draining) > 1)
 
 
 def for_copies(budget: Budget, syncs: Sequence[SyncFinding], kind: str) -> str:
     sync = next((each.sync for each in syncs if each.kind == kind), None)
     place = f"at {sync.file}:{sync.line}" if sync else where(budget.most_stalled_timer(kind))
+    return for_copies_at(place, kind)
+
+
+def for_copies_at(place: str, kind: str) -> str:
     return (
         f"Copies {'to' if kind == 'to_device' else 'from'} the GPU run between its kernels, "
         f"{place}. Copy less, or use pinned memory and non_blocking=True on another stream."
     )
 
 
-def for_launch(parts: Sequence[Part], context: Context) -> str:
+def for_launch(place: str, context: Context) -> str:
     fix = 'Capture them in a CUDA graph, as torch.compile(mode="reduce-overhead") does.'
     if context.get("cuda_graphs"):
         fix = "These are outside the run's CUDA graphs: capture them too, or use a larger batch."
     elif context.get("compiled"):
         fix = 'Have the compiler capture them in a CUDA graph, with mode="reduce-overhead".'
-    return f"Kernels finish faster than the host launches them, {places(parts)}. {fix}"
+    return f"Kernels finish faster than the host launches them, {place}. {fix}"
 
 
-def for_host(parts: Sequence[Part], waiter: str = "The GPU") -> str:
+def for_host(place: str, waiter: str = "The GPU") -> str:
     return (
-        f"{waiter} waits for host work {places(parts)}. Do that work rarely, or in another thread "
+        f"{waiter} waits for host work {place}. Do that work rarely, or in another thread "
         "or process."
     )
 
@@ -141,6 +151,10 @@ def for_communication(budget: Budget, context: Context) -> str:
         place = where(budget.most_stalled_timer("communication"))
     else:
         place = places(budget.of("communication"))
+    return for_communication_at(place, context)
+
+
+def for_communication_at(place: str, context: Context) -> str:
     halve = ", or reduce them in bfloat16" * (
         context.get("precision") not in ("bfloat16", "float16")
     )
@@ -165,7 +179,11 @@ def _less_work(context: Context) -> str:
 
 def for_compute(stages: dict[str, Stage], context: Context, fix: str = "") -> str:
     timer = max(stages, key=lambda name: stages[name].device, default=UNTIMED)
-    return f"The GPU is kept busy, mostly {where(timer)}. {fix or _less_work(context)}"
+    return for_compute_at(where(timer), context, fix)
+
+
+def for_compute_at(place: str, context: Context, fix: str = "") -> str:
+    return f"The GPU is kept busy, mostly {place}. {fix or _less_work(context)}"
 
 
 def compute_on_a_cpu(budget: Budget, fix: str) -> str:

@@ -14,11 +14,11 @@ from .syncs import SyncFinding
 # Shares of a step.
 WORTH_FIXING = 0.08  # a smaller loss is within twice the error of a short run
 _SHORTEST_STEP = 0.01  # what a fix is taken to leave at least
-_A_TIE = 0.04  # between two predictions; well above their error
+A_TIE = 0.04  # between two predictions; well above their error
 _A_FULL_LINK = 0.8  # copies that take longer cannot hide behind the step
 _AN_UNUSED_STREAM = 0.5  # idle for longer, while most launches go to another
 # A CPU that loads or logs does not stand idle, so there it takes more.
-_WORTH_FIXING_ON_A_CPU = {"input": 0.25, "host": 0.15, "communication": 0.15}
+WORTH_FIXING_ON_A_CPU = {"input": 0.25, "host": 0.15, "communication": 0.15}
 _WORTH_NAMING_ON_A_CPU = 0.1  # input
 _COMPUTING_ON_A_CPU = 0.6
 _MOSTLY_LAUNCHING = 0.75
@@ -99,19 +99,24 @@ def _fixes(evidence: Evidence) -> Iterator[Fix]:
     if lost_ms := budget.idle_ms("launch"):
         parts = budget.of("launch")
         yield Fix(
-            "launch", advice.for_launch(parts, context), _step_without(budget, parts), lost_ms
+            "launch",
+            advice.for_launch(advice.places(parts), context),
+            _step_without(budget, parts),
+            lost_ms,
         )
     if lost_ms := budget.idle_ms("host"):
         blamed = {stacks.users_line(part.stack) for part in budget.of("host") if part.idle_ms}
         parts = [part for part in budget.of("host") if stacks.users_line(part.stack) in blamed]
-        yield Fix("host", advice.for_host(parts), _step_without(budget, parts), lost_ms)
+        yield Fix(
+            "host", advice.for_host(advice.places(parts)), _step_without(budget, parts), lost_ms
+        )
     if budget.draining_ms:  # it wins a tie, since without it the other causes would be hidden
         after = max(gpu_ms, step_ms - budget.draining_ms)
         yield Fix(
             "sync",
             advice.for_sync(evidence.syncs, context),
             after,
-            step_ms - after + _A_TIE * step_ms,
+            step_ms - after + A_TIE * step_ms,
         )
     if lost_ms := budget.communication_ms:
         words = advice.for_communication(budget, context)
@@ -177,7 +182,7 @@ def _the_gpu_is_busy(evidence: Evidence) -> Verdict | None:
         return None
     if _keeps_up_with_close_launches(evidence):
         parts = [part._replace(idle_ms=part.ms) for part in budget.of("launch")]
-        words = advice.for_launch(parts, evidence.recording.context)
+        words = advice.for_launch(advice.places(parts), evidence.recording.context)
         return Verdict("launch", f"{words} {advice.GAPS_ARE_HIDDEN}")
     if not budget.sees_communication:
         return Verdict("undetermined", f"{advice.BUSY_OR_COMMUNICATING} {evidence.why_unknown}")
@@ -210,7 +215,7 @@ def _the_best_fix(evidence: Evidence) -> Verdict | None:
 
     def best(fixes: list[Fix], step_after: Callable[[Fix], float]) -> Fix:
         quickest = min(map(step_after, fixes))
-        tied = [fix for fix in fixes if step_after(fix) <= quickest + _A_TIE * step_ms]
+        tied = [fix for fix in fixes if step_after(fix) <= quickest + A_TIE * step_ms]
         return max(tied, key=lambda fix: fix.lost_ms)
 
     workers, fixes = evidence.recording.workers, list(_fixes(evidence))
@@ -223,7 +228,7 @@ def _the_best_fix(evidence: Evidence) -> Verdict | None:
     if after(fix) < min(fed_ms, (1 - WORTH_FIXING) * step_ms):
         return Verdict(fix.bottleneck, f"{fix.advice} {advice.LOADER_IS_NEXT}", after(fix))
     verdict = _feed_it(evidence, fed_ms)
-    if fix.step_ms < fed_ms - _A_TIE * step_ms:
+    if fix.step_ms < fed_ms - A_TIE * step_ms:
         return verdict._replace(advice=f"{verdict.advice} {advice.for_next_cause(fix.bottleneck)}")
     return verdict
 
@@ -242,8 +247,8 @@ def _computing_on_a_cpu(evidence: Evidence) -> Verdict:
 def _on_a_cpu(evidence: Evidence) -> Verdict | None:
     budget = evidence.budget
     step_ms = budget.step_ms
-    shares = {cause: budget.host_ms(cause) / step_ms for cause in _WORTH_FIXING_ON_A_CPU}
-    large = [cause for cause, share in shares.items() if share >= _WORTH_FIXING_ON_A_CPU[cause]]
+    shares = {cause: budget.host_ms(cause) / step_ms for cause in WORTH_FIXING_ON_A_CPU}
+    large = [cause for cause, share in shares.items() if share >= WORTH_FIXING_ON_A_CPU[cause]]
     if not large and budget.of("unknown"):
         words = advice.for_host_times(shares["input"])
         return Verdict("undetermined", f"{words} {evidence.why_unknown}")
@@ -254,7 +259,9 @@ def _on_a_cpu(evidence: Evidence) -> Verdict | None:
     if cause == "input":
         return _feed_it(evidence, after)
     if cause == "host":
-        return Verdict(cause, advice.for_host(budget.of("host"), waiter="Computing"), after)
+        return Verdict(
+            cause, advice.for_host(advice.places(budget.of("host")), waiter="Computing"), after
+        )
     return Verdict(cause, advice.for_communication(budget, evidence.recording.context), after)
 
 

@@ -1,0 +1,222 @@
+#include "replay/excerpt.h"
+
+#include "trace/kinds.h"
+#include "trace/spool.h"
+
+namespace torchpace::replay {
+namespace {
+
+using trace::Category;
+using trace::Event;
+using trace::Ns;
+
+constexpr size_t kMostNameBytes = 32 << 20;
+constexpr size_t kMostStreams = 1024;
+
+struct Record {
+  enum class Kind : uint8_t { kHost, kMarker, kWork, kWait };
+  Ns start = 0;
+  Ns end = 0;               // a wait's record
+  int64_t correlation = 0;  // a marker's number
+  uint32_t name = 0;        // a wait's awaited stream
+  uint32_t lane = 0;        // or stream
+  Kind kind = Kind::kHost;
+  Slice::Kind slice = Slice::Kind::kOperator;
+  bool is_kernel = false;
+};
+
+class Reader : public trace::Visitor {
+ public:
+  Reader(Excerpt& excerpt, int scratch) : records(scratch), names_(excerpt.names) {}
+
+  void on_event(const Event& event, const trace::Extent& /*extent*/) override {
+    if (event.phase() == 'M' || event.is_flow()) return;
+    const Category category = event.category();
+    const bool is_host = category == Category::kLaunch || category == Category::kOperator ||
+                         category == Category::kAnnotation;
+    const uint32_t lane = is_host ? lanes_.number_of(event.pid, event.tid) : 0;
+    doubter.add(event, category, is_host ? lanes_.process_of(lane) : 0);
+    const auto start = trace::time_of(event.ts);
+    if (!start) return;
+    Record record{*start, *start + std::max<Ns>(trace::time_of(event.dur).value_or(0), 0),
+                  trace::integer_of(event.correlation).value_or(kNoId), 0, lane};
+    if (is_host ? describe_host(event, category, record)
+                : describe_device(event, category, record)) {
+      records.push(record);
+      ++count;
+    }
+  }
+
+  trace::Spool<Record> records;
+  size_t count = 0;
+  trace::Doubter doubter;
+  std::vector<int64_t> devices;  // by stream
+
+ private:
+  uint32_t name_of(std::string_view text) {
+    const uint32_t known = names_.size();
+    if (name_bytes_ > kMostNameBytes)
+      return names_.find(text).value_or(names_.number_of("(other)"));
+    const uint32_t number = names_.number_of(text);
+    name_bytes_ += number == known ? text.size() + 100 : 0;
+    return number;
+  }
+
+  std::optional<uint32_t> stream_of(trace::StreamId id) {
+    if (streams_.size() == kMostStreams && !streams_.contains(id)) return std::nullopt;
+    const auto [entry, is_new] = streams_.try_emplace(id, streams_.size());
+    if (is_new) devices.push_back(id.device);
+    return entry->second;
+  }
+
+  bool describe_host(const Event& event, Category category, Record& record) {
+    if (const auto number = event.step_number()) {
+      record.kind = Record::Kind::kMarker;
+      record.correlation = *number;
+      return true;
+    }
+    record.name = name_of(event.name);
+    if (category == Category::kLaunch) record.slice = Slice::Kind::kCall;
+    if (event.cat == "python_function") record.slice = Slice::Kind::kFrame;
+    if (event.is_annotation()) record.slice = Slice::Kind::kAnnotation;
+    // Threads poll with these, thousands of times a step.
+    return category != Category::kLaunch || !event.name.ends_with("EventQuery");
+  }
+
+  bool describe_device(const Event& event, Category category, Record& record) {
+    const bool is_wait = category == Category::kSync && event.kind_of_sync() == "Stream Wait Event";
+    if (!is_wait && !(trace::is_work(category) && record.start != 0)) return false;
+    const trace::StreamId id = event.stream_id();
+    const auto stream = stream_of(id);
+    if (!stream) return false;
+    record.lane = *stream;
+    record.kind = is_wait ? Record::Kind::kWait : Record::Kind::kWork;
+    record.is_kernel = category == Category::kKernel;
+    if (!is_wait) {
+      record.name = name_of(event.name);
+      return true;
+    }
+    const auto number = trace::integer_of(event.awaited_stream);
+    const auto awaited = number ? stream_of({id.device, *number}) : std::nullopt;
+    record.name = awaited.value_or(0);
+    record.end = trace::integer_of(event.awaited_record).value_or(-1);
+    return awaited && record.end >= 0;
+  }
+
+  trace::Interner& names_;
+  size_t name_bytes_ = 0;
+  trace::Lanes lanes_;
+  std::map<trace::StreamId, uint32_t> streams_;
+};
+
+// The times between which about `most` records start, around the middle one.
+std::pair<Ns, Ns> middle_of(const Reader& reader, size_t most) {
+  const size_t stride = reader.count / 16384 + 1;
+  std::vector<Ns> starts;
+  size_t position = 0;
+  Ns first = INT64_MAX;
+  reader.records.for_each([&](const Record& record) {
+    first = std::min(first, record.start);
+    if (position++ % stride == 0) starts.push_back(record.start);
+  });
+  if (reader.count <= most) return {first, INT64_MAX};
+  std::ranges::sort(starts);
+  const size_t half = std::min(most / stride, starts.size() - 1) / 2,
+               middle = (starts.size() - 1) / 2;
+  return {starts[middle - half], starts[middle + half]};
+}
+
+void keep_the_busiest_device(Excerpt& excerpt, const std::vector<int64_t>& devices) {
+  std::map<int64_t, Time> busy;
+  for (const Work& item : excerpt.work) {
+    busy[devices[item.stream]] += item.kind == Work::Kind::kCompute ? item.length() : 0;
+  }
+  if ((excerpt.devices = busy.size()) < 2) return;
+  const int64_t busiest =
+      std::ranges::max_element(busy, {}, [](auto& each) { return each.second; })->first;
+  std::erase_if(excerpt.work, [&](const Work& item) { return devices[item.stream] != busiest; });
+}
+
+class WorkKinds {
+ public:
+  explicit WorkKinds(const trace::Interner& names) : names_(names) {}
+
+  Work::Kind of(const Record& record) {
+    const auto [entry, is_new] = known_.try_emplace(record.name, Work::Kind::kCompute);
+    const std::string& name = names_.text_of(record.name);
+    if (is_new && record.is_kernel && trace::is_collective(name)) {
+      entry->second = Work::Kind::kCommunication;
+    } else if (is_new && !record.is_kernel && trace::crosses_the_link(name)) {
+      entry->second = Work::Kind::kTransfer;
+    }
+    return entry->second;
+  }
+
+ private:
+  const trace::Interner& names_;
+  std::unordered_map<uint32_t, Work::Kind> known_;
+};
+
+}  // namespace
+
+Excerpt read_excerpt(int input, int scratch, size_t most_events, bool salvage,
+                     const trace::Progress& progress) {
+  Excerpt excerpt;
+  Reader reader(excerpt, scratch);
+  trace::Source source(input, progress);
+  excerpt.scan = trace::scan(source, reader, salvage);
+  excerpt.doubts = reader.doubter.finish();
+  excerpt.streams = static_cast<uint32_t>(reader.devices.size());
+
+  const auto [from, to] = middle_of(reader, most_events);
+  const auto placed = [from](const Record& record) {
+    const auto since = [from](Ns time) {
+      return static_cast<Time>(static_cast<__int128>(time) - from);
+    };
+    return Interval{since(record.start), since(record.end)};
+  };
+  size_t room = most_events + most_events / 2;  // in case many have one time
+  trace::IdSet launched;
+  reader.records.for_each([&, from, to](const Record& record) {
+    if (record.kind == Record::Kind::kMarker && record.start >= from && record.end <= to &&
+        room > 0) {
+      excerpt.markers.push_back({placed(record), record.correlation, record.lane});
+      --room;
+    } else if (record.kind == Record::Kind::kHost && record.end >= from && record.start <= to &&
+               room > 0) {
+      excerpt.host.push_back(
+          {placed(record), record.correlation, record.name, record.lane, record.slice});
+      if (record.slice == Slice::Kind::kCall) launched.insert(0, record.correlation);
+      --room;
+    }
+  });
+  room = most_events;
+  WorkKinds kinds(excerpt.names);
+  reader.records.for_each([&, from, to](const Record& record) {
+    const bool is_inside = record.start >= from && record.start <= to;
+    if (record.kind < Record::Kind::kWork || room == 0) return;
+    if (!is_inside && (record.correlation == kNoId || !launched.contains(0, record.correlation)))
+      return;
+    --room;
+    if (record.kind == Record::Kind::kWait) {
+      excerpt.waits.push_back({record.correlation, record.end, record.lane, record.name});
+    } else {
+      excerpt.work.push_back(
+          {placed(record), record.correlation, record.name, record.lane, kinds.of(record)});
+    }
+  });
+  if (to != INT64_MAX)
+    excerpt.share = static_cast<double>(most_events) / static_cast<double>(reader.count);
+
+  keep_the_busiest_device(excerpt, reader.devices);
+  std::ranges::sort(excerpt.host, {},
+                    [](const Slice& s) { return std::tuple(s.start, -s.end, s.kind); });
+  std::ranges::sort(excerpt.work, {},
+                    [](const Work& w) { return std::pair(w.start, w.correlation); });
+  std::ranges::sort(excerpt.markers, {}, &Marker::start);
+  std::ranges::sort(excerpt.waits, {}, &StreamWait::correlation);
+  excerpt.doubts.overruns = trace::cut_overruns(excerpt.work);
+  return excerpt;
+}
+
+}  // namespace torchpace::replay

@@ -1,0 +1,40 @@
+#include "trace/kinds.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+namespace torchpace::trace {
+
+bool is_collective(std::string_view kernel) {
+  constexpr auto kWords = std::to_array<std::string_view>(
+      {"nccl", "rccl", "msccl", "oneccl", "nvshmem", "multimem", "deepep::", "allreduce",
+       "allgather", "reducescatter", "alltoall", "crossdevicereduce"});
+  // The compiler names a kernel after all that it has fused, and arguments may hold any word.
+  if (kernel.starts_with("triton_")) return false;
+  std::string words;
+  for (const char c : kernel.substr(0, std::min<size_t>(kernel.find('<'), 160))) {
+    if (c != '_') words.push_back(c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c);
+  }
+  return std::ranges::any_of(kWords, [&](std::string_view word) { return has(words, word); });
+}
+
+bool crosses_the_link(std::string_view copy) {
+  constexpr auto kWords = std::to_array<std::string_view>(
+      {"HtoD", "DtoH", "HostToDevice", "DeviceToHost", "H2D", "D2H", "M2D", "D2M"});
+  return std::ranges::any_of(kWords, [&](std::string_view word) { return has(copy, word); });
+}
+
+Wait wait_of(std::string_view call) {
+  if (has(call, "Synchronize")) {
+    if (has(call, "Event")) return Wait::kEvent;
+    return has(call, "Stream") || has(call, "Command") ? Wait::kStream : Wait::kDevice;
+  }
+  if (call == "urQueueFinish") return Wait::kStream;
+  if (call == "urEventWait") return Wait::kEvent;
+  if (call == "cudaFree" || call == "hipFree") return Wait::kFree;
+  if (!has(call, "Memcpy")) return Wait::kNone;
+  return has(call, "Async") || call.starts_with("ur") ? Wait::kCopyIfPageable : Wait::kCopy;
+}
+
+}  // namespace torchpace::trace

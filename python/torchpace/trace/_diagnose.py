@@ -1,0 +1,105 @@
+"""`diagnose`: why a trace's step is slow, and what to change."""
+
+import os
+import re
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .._values.report import UNTIMED
+from ._diagnosis import Diagnosis, Rank, Sync
+from ._evidence import Evidence, Idle, evidence_in, sums
+from ._ranks import across, waits_of
+from ._source import traces_in
+from ._verdict import FIXABLE, SLOWS_THE_HOST, Verdict, decide
+
+_OPERATION = "trace.diagnose"
+_MOST_SYNCS = 20
+
+
+def _operation_of(idle: Idle) -> str:
+    """One of torch's own annotations, such as the optimizer's, says more than its operators do."""
+    timer, operation, _ = idle.place
+    if idle.cause == "between_kernels":
+        return "(between queued kernels)"
+    if re.match(r"[\w.()]+#\w", timer) and idle.cause not in ("transfer", "communication"):
+        return timer
+    return operation or "(Python)" + f" in {timer}" * (timer != UNTIMED)
+
+
+def _diagnosis(evidence: Evidence, verdict: Verdict) -> Diagnosis:
+    causes = FIXABLE if evidence.on_gpu else ("input", "host", "communication")
+    kept = ("compute", *causes) if not evidence.is_blind and evidence.step_ms > 0 else ()
+    syncs = sorted(evidence.syncs, key=lambda each: -each.ms)[:_MOST_SYNCS]
+    return Diagnosis(
+        *verdict,
+        evidence.step_ms,
+        {cause: evidence.what_if_ms[cause] for cause in kept},
+        evidence.steps,
+        evidence.idle_ms(),
+        sums(lambda each: each.cause, evidence.idle),
+        sums(lambda each: each.place.timer, evidence.idle),
+        sums(_operation_of, evidence.idle),
+        sums(lambda each: each.place.line, evidence.idle),
+        [Sync(s.call, s.place.operation, s.place.timer, s.place.line, *s[-2:]) for s in syncs],
+        evidence.notes + [SLOWS_THE_HOST] * evidence.on_gpu,
+        evidence.rank,
+        _on_gpu=evidence.on_gpu,
+    )
+
+
+def _read_ranks(
+    folder: Path, salvage: bool, progress: bool | None
+) -> tuple[dict[int, Evidence], dict[int, str], list[str]]:
+    """Also returns each rank's file, and notes. Of a rank's several traces, the last counts."""
+    ranks, files, problems, paths = {}, {}, [], traces_in(folder)
+    for position, path in enumerate(paths):
+        try:
+            found = evidence_in(_OPERATION, path, salvage, progress)
+        except (OSError, ValueError) as error:
+            problems.append(error)
+            continue
+        named = re.search(r"rank[-_]?(\d{1,9})", path.name)
+        rank = int(named[1]) if named else position if found.rank is None else found.rank
+        ranks[rank], files[rank] = found, path.name
+    if not ranks:
+        raise problems[0]
+    notes = [f"a file is left out: {str(e).removeprefix(_OPERATION + ': ')}" for e in problems[:5]]
+    if earlier := len(paths) - len(problems) - len(ranks):
+        notes.append(f"{earlier:,} files are earlier traces of the same ranks, and are left out")
+    return dict(sorted(ranks.items())), files, notes
+
+
+def _of_a_folder(folder: Path, salvage: bool, progress: bool | None) -> Diagnosis:
+    ranks, files, notes = _read_ranks(folder, salvage, progress)
+    waits = waits_of(ranks) if len(ranks) > 1 else {}
+    if len(ranks) > 1 and not waits:
+        notes.append("the traces have no collective in common, so no late rank can be found")
+    verdict, shown = across(ranks, waits)
+    found = _diagnosis(ranks[shown], verdict)
+    what_if_ms = dict(found.what_if_ms)
+    if waits and what_if_ms:
+        # With no rank late, each has its own work and the transfer.
+        own_ms = [ranks[rank].step_ms - each.late_ms for rank, each in waits.items()]
+        is_one = verdict.bottleneck == "straggler"
+        what_if_ms["straggler"] = (statistics.median_low if is_one else statistics.fmean)(own_ms)
+    rows = [
+        Rank(
+            rank,
+            files[rank],
+            decide(each).bottleneck,
+            each.step_ms,
+            *waits.get(rank, (None, None))[:2],
+        )
+        for rank, each in ranks.items()
+    ]
+    return replace(found, what_if_ms=what_if_ms, notes=notes + found.notes, rank=shown, ranks=rows)
+
+
+def diagnose(source: Any, *, salvage: bool = False, progress: bool | None = None) -> Diagnosis:
+    """Why the GPU waits in `source`: a path, a profile, or a folder with a trace for each rank."""
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        return _of_a_folder(Path(source), salvage, progress)
+    evidence = evidence_in(_OPERATION, source, salvage, progress)
+    return _diagnosis(evidence, decide(evidence))

@@ -1,0 +1,64 @@
+"""What changed in a step between two traces, in rows that add up to the difference."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ._evidence import Evidence, evidence_in, sums
+from ._verdict import decide
+
+_Times = Mapping[tuple[str, str], float]  # by kind and name
+
+
+def _by_work(evidence: Evidence) -> _Times:
+    kind = "kernel" if evidence.on_gpu else "operator"
+    # The compiler numbers its kernels in the order in which it meets them.
+    busy = sums(lambda each: re.sub(r"^(triton_\w+?)_\d+$", r"\1", each.name), evidence.busy)
+    idle = sums(lambda each: each.cause, evidence.idle)
+    return {(kind, n): ms for n, ms in busy.items()} | {("idle", n): ms for n, ms in idle.items()}
+
+
+def _by_timer(evidence: Evidence) -> _Times:
+    busy = sums(lambda each: each.timer, evidence.busy)
+    idle = sums(lambda each: each.place.timer, evidence.idle)
+    return {("busy", n): ms for n, ms in busy.items()} | {("idle", n): ms for n, ms in idle.items()}
+
+
+def _rows(before: _Times, after: _Times) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for kind, name in {**before, **after}:
+        a, b = before.get((kind, name), 0.0), after.get((kind, name), 0.0)
+        rows.append({"kind": kind, "name": name, "before_ms": a, "after_ms": b, "change_ms": b - a})
+    return sorted(rows, key=lambda row: -abs(row["change_ms"]))
+
+
+def diff(first: os.PathLike[str], second: os.PathLike[str], salvage: bool) -> dict[str, Any]:
+    """As `--json` prints it."""
+    a, b = (evidence_in("trace diff", path, salvage, None) for path in (first, second))
+    sides, notes = {}, []
+    for side, path, evidence in ("before", first, a), ("after", second, b):
+        if not evidence.step_ms > 0:
+            raise ValueError(
+                f"trace diff: {path} holds no work that can be read; see `trace summary`"
+            )
+        sides[side] = {
+            "file": os.fspath(path),
+            "steps": evidence.steps,
+            "step_ms": evidence.step_ms,
+            "bottleneck": decide(evidence).bottleneck,
+        }
+        notes += [f"{side}: {note}" for note in evidence.notes]
+    if bool(a.steps) != bool(b.steps):
+        notes.insert(0, "this compares one step with a whole trace, which may hold several")
+    if a.on_gpu != b.on_gpu:
+        notes.insert(0, "only one of the traces shows a GPU")
+    return {
+        "format": "torchpace.trace-diff",
+        "version": 1,
+        **sides,
+        "change_ms": b.step_ms - a.step_ms,
+        "rows": _rows(_by_work(a), _by_work(b)),
+        "timers": _rows(_by_timer(a), _by_timer(b)),
+        "notes": notes,
+    }
