@@ -133,10 +133,15 @@ class Builder {
     }
   }
 
+  // The training threads take turns, and DDP waits on one before it launches on the other.
+  uint32_t party_of(const Slice& call) const {
+    return graph_.lanes.contains(call.lane) ? kNone : call.lane;
+  }
+
   void note_stream_wait(const Slice& call) {
     const auto wait =
         std::ranges::lower_bound(excerpt_.waits, call.correlation, {}, &StreamWait::correlation);
-    if (excerpt_.waits.empty()) waiting_lanes_.insert(call.lane);
+    if (excerpt_.waits.empty()) waiting_lanes_.insert(party_of(call));
     if (wait == excerpt_.waits.end() || wait->correlation != call.correlation) return;
     const std::vector<uint32_t>& earlier = on_stream_[wait->awaited];
     const auto after = std::partition_point(earlier.begin(), earlier.end(), [&](uint32_t node) {
@@ -153,7 +158,7 @@ class Builder {
     for (const auto& [other, awaited] : std::exchange(awaited_[work.stream], {})) {
       if (work_of(awaited).end <= work.start) add(node.awaits, awaited);
     }
-    if (node.call != kNone && waiting_lanes_.erase(excerpt_.host[node.call].lane) > 0) {
+    if (node.call != kNone && waiting_lanes_.erase(party_of(excerpt_.host[node.call])) > 0) {
       add_tails(node.awaits, work.start);
     }
     Time free = stream.empty() ? -kNever : work_of(stream.back()).end;

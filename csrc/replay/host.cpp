@@ -35,7 +35,7 @@ Segment inside(Segment outer, const Slice& slice, Roles roles) {
   return outer;
 }
 
-Segments of_lane(const Excerpt& excerpt, uint32_t lane, Roles roles) {
+Segments flattened(const Excerpt& excerpt, uint32_t lane, bool of_frames, Roles roles) {
   Segments segments, open{{{-kNever, kNever}}};
   Time clock = -kNever;
   const auto advance = [&](Time time) {
@@ -49,7 +49,7 @@ Segments of_lane(const Excerpt& excerpt, uint32_t lane, Roles roles) {
     }
   };
   for (const Slice& slice : excerpt.host) {
-    if (slice.lane != lane) continue;
+    if (slice.lane != lane || (slice.kind == Slice::Kind::kFrame) != of_frames) continue;
     advance(slice.start);
     open.push_back(inside(open.back(), slice, roles));
   }
@@ -77,6 +77,16 @@ void overlay(Segments& base, const Tops& tops, Change change) {
     }
   }
   base = std::move(result);
+}
+
+// Frames do not nest with the rest: an annotation begins inside one call and ends inside another.
+Segments of_lane(const Excerpt& excerpt, uint32_t lane, Roles roles) {
+  Segments segments = flattened(excerpt, lane, false, roles);
+  overlay(segments, flattened(excerpt, lane, true, roles), [](Segment& part, const Segment& frame) {
+    part.place.line = frame.place.line;
+    if (frame.cause == Cause::kInput) part.cause = Cause::kInput;
+  });
+  return segments;
 }
 
 void add_other_lanes(Segments& segments, const Excerpt& excerpt, const Graph& graph,

@@ -137,6 +137,7 @@ def test_the_pages_are_self_contained_and_keep_names_as_text_in_a_browser(tmp_pa
         "Where the host was while it did not compute",
         "A typical step",
         "Step time over the run",
+        "Memory",
         "Timers",
     ]
     assert (report.count("<svg"), sweep.count("<svg")) == (4, 1)

@@ -39,9 +39,9 @@ def test_pythons_signal_handlers_and_the_switch_interval_are_left_alone():
     assert files_with(r"signal\.signal\(|setswitchinterval", "python/torchpace", ".py") == []
 
 
-def test_private_names_of_torch_are_in_two_files():
+def test_private_names_of_torch_are_in_the_files_that_explain_them():
     private = r"\btorch(\.\w+)*[.:]_[a-zA-Z]"
     assert files_with(private, "python/torchpace", ".py") == [
+        "_runtime/autograd_compat.py",
         "_runtime/torch_compat.py",
-        "trace/_kineto.py",
     ]

@@ -57,7 +57,15 @@ def test_late_values_keep_the_step_and_wall_time_of_their_window(add_sink, tmp_p
     queued = time.time()
     tp.flush()
     tags = read_tensorboard(tmp_path)
-    assert set(tags) == {"step_ms", "host_ms/train", "device_ms/train", "rate/samples", "loss"}
+    memory = {f"memory/{level}_bytes" for level in ("host", "allocated", "peak", "reserved")}
+    assert set(tags) == {
+        "step_ms",
+        "host_ms/train",
+        "device_ms/train",
+        "rate/samples",
+        "loss",
+        *memory,
+    }
     assert [(e.step, e.value) for e in tags["loss"]] == [(101, 0.5), (103, 2.5), (105, 4.5)]
     assert [e.value for e in tags["device_ms/train"]] == [about(1.5), about(3.5), about(5.5)]
     assert tags["rate/samples"][0].value == about(2000)

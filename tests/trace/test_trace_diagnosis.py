@@ -126,7 +126,7 @@ def test_of_a_large_trace_the_middle_is_diagnosed(tmp_path, monkeypatch):
     whole = trace.diagnose(path)
     monkeypatch.setattr(_evidence, "MOST_EVENTS", 2000)
     found = trace.diagnose(path)
-    assert 10 < found.steps < 20 and "middle 15%" in " ".join(found.notes)
+    assert 10 < found.steps < 20 and "middle 16%" in " ".join(found.notes)
     assert found.what_if_ms == pytest.approx(whole.what_if_ms)
 
 
@@ -155,7 +155,7 @@ def test_a_late_rank_is_told_from_the_transfer(tmp_path):
     (tmp_path / "notes.json").write_text("{}")
     found = ranks(tmp_path, lambda rank, step: 8000 * (rank == 2))
     assert (found.bottleneck, found.rank) == ("straggler", 2)
-    assert "for rank 2" in found.advice and "waits for input" in found.advice
+    assert "for rank 2" in found.advice and "The sync in aten::item" in found.advice
     assert [round(each.late_ms) for each in found.ranks] == [8, 8, 0, 8]
     assert [round(each.transfer_ms) for each in found.ranks] == [2] * 4
     assert found.what_if_ms["straggler"] == pytest.approx(found.step_ms - 8, rel=0.01)

@@ -49,6 +49,11 @@ def test_a_report(file):
     load = tp.Report.load if file.endswith("json") else lambda p: pickle.loads(p.read_bytes())
     report, expected = load(V1 / file), stored("report.json")
     expected["diagnosis"] |= {"idle_by_line": [], "communication_ms": None}
+    timers = [
+        each[side] for each in expected["timers"].values() for side in ("host_ms", "device_ms")
+    ]
+    for statistics in filter(None, [expected["step_ms"], *expected["meters"].values(), *timers]):
+        statistics["first_nonfinite_step"] = None
     assert report.to_dict().items() >= expected.items()
     assert (report.diagnosis.bottleneck, report.diagnosis.syncs[0].call) == ("sync", "item")
     assert "A typical step" in report._repr_html_()
