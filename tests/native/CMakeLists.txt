@@ -10,8 +10,7 @@ add_link_options(-fsanitize=${SANITIZE})
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS ${CSRC}/trace/*.cpp ${CSRC}/replay/*.cpp
-     ${CSRC}/shards/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS ${CSRC}/trace/*.cpp ${CSRC}/shards/*.cpp)
 add_library(core STATIC ${sources} ${CSRC}/metrics/stats.cpp ${CSRC}/device/context.cpp
             ${CSRC}/device/event.cpp ${CSRC}/device/pinned.cpp ${CSRC}/device/runtime.cpp)
 target_include_directories(core PUBLIC ${CSRC})
@@ -20,6 +19,7 @@ target_link_libraries(core PUBLIC Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 file(GLOB tests CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit ${tests})
-add_executable(fuzz fuzz.cpp)
+file(GLOB replay CONFIGURE_DEPENDS ${CSRC}/replay/*.cpp)
+add_executable(fuzz fuzz.cpp ${replay})
 target_link_libraries(unit PRIVATE core)
 target_link_libraries(fuzz PRIVATE core)

@@ -37,6 +37,9 @@ class Statistics:
     nonfinite: int = 0
     first_nonfinite_step: int | None = None  # of a meter
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"first_nonfinite_step": None, **state})  # older pickles
+
 
 @dataclass(frozen=True)
 class TimerReport:
