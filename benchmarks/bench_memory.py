@@ -68,7 +68,7 @@ def costs() -> None:
         def step() -> None:
             if counts and counter.is_on:
                 counter.before_forward((model, TOKENS), {})
-                counter.before_backward(loss)
+                counter.before_backward(loss, False)
             tp.step(samples=1)
 
         return step

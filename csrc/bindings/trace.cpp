@@ -141,7 +141,9 @@ void bind_excerpt(py::module_& module) {
              return py::dict(**dict_of(self.scan), "doubts"_a = dict_of(self.doubts),
                              "distributed"_a = py::bytes(self.scan.distributed),
                              "devices"_a = self.devices, "share"_a = self.share,
-                             "annotations"_a = names[0], "frames"_a = names[1]);
+                             "has_frames"_a = self.has_frames,
+                             "is_a_fragment"_a = self.is_a_fragment, "annotations"_a = names[0],
+                             "frames"_a = names[1]);
            })
       .def("diagnose", [](const Excerpt& self, const std::map<uint32_t, uint8_t>& given) {
         std::vector<uint8_t> roles(self.names.size());

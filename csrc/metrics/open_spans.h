@@ -10,7 +10,8 @@ namespace torchpace::metrics {
 
 // Note [Sampled spans]
 // These are taken in only some steps, and may begin and end on any thread. So they nest in nothing,
-// the diagnosis does not see them, and their share is that of the steps that had any.
+// the diagnosis does not see them, and their share is that of the steps that had any. A run's
+// first step is often slow, so it stands for no other.
 
 // One use of a timer. It must stay at its address from Registry::enter to exit or abandon.
 struct Span {

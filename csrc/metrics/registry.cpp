@@ -126,7 +126,7 @@ void Registry::exit_sampled(Span& span) {
     Durations& host = span.timer->host;
     span.host_ms = to_ms(end.host - span.begin.host);
     add_duration(host, span.host_ms, 0, StepShare::kNoStep, windows.current().get());
-    host.sampled_share.add(step, span.host_ms);
+    sampled_share(host, step).add(step, span.host_ms);
     if (const device::Stream stream = end.stream; end.event) {
       queue(stream, {PendingSpan{.begin = std::move(span.begin),
                                  .end = std::move(end),
@@ -254,6 +254,7 @@ void Registry::step(std::optional<int64_t> given_index, Counts counts, const voi
   StepClock::Boundary boundary{
       .action = Action::kUnmeasuredStep, .step = serial_++, .number = index, .task = task};
   boundary.is_sampled = boundary.step == sampled_serial_;
+  boundary.is_first = boundary.step == first_serial_;
   if (warmup_left_ > 0) {
     --warmup_left_;
   } else if (clock_started_ && !has_rested) {
@@ -334,7 +335,7 @@ void Registry::add_device_time(const PendingSpan& span, Window* window) {
   const double ms = *span.outcome->ms;
   if (span.is_sampled) {
     add_duration(span.timer->device, ms, 0, StepShare::kNoStep, window);
-    span.timer->device.sampled_share.add(span.step, ms);
+    sampled_share(span.timer->device, span.step).add(span.step, ms);
     return;
   }
   const double paused_ms = span.paused_ms ? *span.paused_ms : 0;
@@ -419,7 +420,7 @@ void Registry::reset(int64_t warmup_steps) {
     if (auto* span = std::get_if<PendingSpan>(&pending.item)) span->timer = nullptr;
     if (auto* value = std::get_if<PendingValue>(&pending.item)) value->meter = nullptr;
   });
-  clock.reset(++serial_);
+  clock.reset(first_serial_ = ++serial_);
   gauge.reset(gauge.is_on());
   recent_spans.clear();
   names.reset(open_.timers());

@@ -85,6 +85,9 @@ class Registry {
   void record(Mark& mark, const Placement& placement = {});
   void enter_sampled(Span& span, std::string_view name);
   void exit_sampled(Span& span);
+  StepShare& sampled_share(Durations& durations, int64_t step) const {
+    return step == first_serial_ ? durations.share : durations.sampled_share;
+  }
   void push_boundary(StepClock::Boundary boundary);
   void follow_pauses(bool ends_unknown_time = false);
   bool is_stepping(std::thread::id thread) const {
@@ -127,9 +130,10 @@ class Registry {
   StepClock::Pause pause_;
   SignReader signs_;
   uint64_t frees_ = 0;
-  Ns wakes_after_ = 0;      // zero unless it rests
-  int64_t serial_ = 0;      // of the step in progress; never reset
-  StepNumber step_number_;  // likewise, once it has been asked for
+  Ns wakes_after_ = 0;        // zero unless it rests
+  int64_t serial_ = 0;        // of the step in progress; never reset
+  StepNumber step_number_;    // likewise, once it has been asked for
+  int64_t first_serial_ = 0;  // since the reset
   int64_t sampled_serial_ = StepShare::kNoStep;
   Ns switched_at_ = 0;  // of the latest reset, or start or end of a pause
   const void* stepping_task_ = nullptr;

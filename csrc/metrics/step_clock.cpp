@@ -44,7 +44,7 @@ void StepClock::add_step(Boundary& boundary, const Around& around) {
   around.gauge.finish_step(boundary.step, running_ms_);
   step_ms.add(running_ms_);
   wall_.training += running_ms_;
-  if (boundary.is_sampled) sampled_ms_ += running_ms_;
+  if (boundary.is_sampled) (boundary.is_first ? first_ms_ : sampled_ms_) += running_ms_;
   trend.add(boundary.number, running_ms_, boundary.signs.host_ms, parts);
   if (const double ms = running_ms_ + delay_ms_; slow_steps.judge(ms, parts)) {
     boundary.signs.compile_ms += delay_ms_;

@@ -46,6 +46,7 @@ class StepClock {
     uint64_t items = 0;  // how many had been pushed to the lanes
     Signs signs;
     bool is_sampled = false;
+    bool is_first = false;
   };
 
   // The other parts of the registry.
@@ -70,7 +71,9 @@ class StepClock {
   Wall wall(Ns until);
 
   // What makes a sum over the sampled steps stand for all. See Note [Sampled spans].
-  double sampling_factor() const { return sampled_ms_ > 0 ? wall_.training / sampled_ms_ : 0; }
+  double sampling_factor() const {
+    return sampled_ms_ > 0 ? (wall_.training - first_ms_) / sampled_ms_ : 0;
+  }
 
   uint64_t passed() const { return passed_; }
   uint64_t pushed() const { return passed_ + queue_.size(); }
@@ -93,6 +96,7 @@ class StepClock {
   Ns read_until_ = 0;
   Wall wall_;
   double sampled_ms_ = 0;
+  double first_ms_ = 0;  // if that step was sampled
   Mark previous_;
   Pause pause_;
   bool has_started_ = false;

@@ -49,6 +49,7 @@ class Reader : public trace::Visitor {
 
   trace::Spool<Record> records;
   size_t count = 0;
+  bool has_markers = false;
   trace::Doubter doubter;
   std::vector<int64_t> devices;  // by stream
 
@@ -73,6 +74,7 @@ class Reader : public trace::Visitor {
     if (const auto number = event.step_number()) {
       record.kind = Record::Kind::kMarker;
       record.correlation = *number;
+      has_markers = true;
       return true;
     }
     record.name = name_of(event.name);
@@ -93,7 +95,11 @@ class Reader : public trace::Visitor {
     record.kind = is_wait ? Record::Kind::kWait : Record::Kind::kWork;
     record.is_kernel = category == Category::kKernel;
     if (!is_wait) {
-      record.name = name_of(event.name);
+      record.name =
+          event.group.empty()
+              ? name_of(event.name)
+              : name_of(
+                    std::string(event.name).append(" among ").append(event.group.substr(0, 200)));
       return true;
     }
     const auto number = trace::integer_of(event.awaited_stream);
@@ -109,21 +115,46 @@ class Reader : public trace::Visitor {
   std::map<trace::StreamId, uint32_t> streams_;
 };
 
+struct Window {
+  Ns from = INT64_MAX;
+  Ns to = INT64_MAX;
+  double share = 1;
+  bool has_frames = true;
+
+  bool wants(const Record& record) const {
+    return has_frames || record.slice != Slice::Kind::kFrame;
+  }
+  bool holds_step(const Record& record) const {
+    return record.kind == Record::Kind::kMarker && record.start >= from && record.end <= to;
+  }
+};
+
 // The times between which about `most` records start, around the middle one.
-std::pair<Ns, Ns> middle_of(const Reader& reader, size_t most) {
+Window middle_of(const Reader& reader, size_t most, bool has_frames) {
   const size_t stride = reader.count / 16384 + 1;
+  Window window{.has_frames = has_frames};
   std::vector<Ns> starts;
-  size_t position = 0;
-  Ns first = INT64_MAX;
+  size_t count = 0;
   reader.records.for_each([&](const Record& record) {
-    first = std::min(first, record.start);
-    if (position++ % stride == 0) starts.push_back(record.start);
+    if (!window.wants(record)) return;
+    window.from = std::min(window.from, record.start);
+    if (count++ % stride == 0) starts.push_back(record.start);
   });
-  if (reader.count <= most) return {first, INT64_MAX};
+  if (count <= most) return window;
   std::ranges::sort(starts);
   const size_t half = std::min(most / stride, starts.size() - 1) / 2,
                middle = (starts.size() - 1) / 2;
-  return {starts[middle - half], starts[middle + half]};
+  return {starts[middle - half], starts[middle + half],
+          static_cast<double>(most) / static_cast<double>(count), has_frames};
+}
+
+// Python's frames make way, where no step would fit with them.
+Window window_of(const Reader& reader, size_t most) {
+  const Window window = middle_of(reader, most, true);
+  bool fits = window.share == 1 || !reader.has_markers;
+  if (!fits)
+    reader.records.for_each([&](const Record& record) { fits |= window.holds_step(record); });
+  return fits ? window : middle_of(reader, most, false);
 }
 
 void keep_the_busiest_device(Excerpt& excerpt, const std::vector<int64_t>& devices) {
@@ -168,7 +199,10 @@ Excerpt read_excerpt(int input, int scratch, size_t most_events, bool salvage,
   excerpt.doubts = reader.doubter.finish();
   excerpt.streams = static_cast<uint32_t>(reader.devices.size());
 
-  const auto [from, to] = middle_of(reader, most_events);
+  const Window window = window_of(reader, most_events);
+  const Ns from = window.from, to = window.to;
+  excerpt.share = window.share;
+  excerpt.has_frames = window.has_frames;
   const auto placed = [from](const Record& record) {
     const auto since = [from](Ns time) {
       return static_cast<Time>(static_cast<__int128>(time) - from);
@@ -177,9 +211,9 @@ Excerpt read_excerpt(int input, int scratch, size_t most_events, bool salvage,
   };
   size_t room = most_events + most_events / 2;  // in case many have one time
   trace::IdSet launched;
-  reader.records.for_each([&, from, to](const Record& record) {
-    if (record.kind == Record::Kind::kMarker && record.start >= from && record.end <= to &&
-        room > 0) {
+  reader.records.for_each([&](const Record& record) {
+    if (!window.wants(record)) return;
+    if (window.holds_step(record) && room > 0) {
       excerpt.markers.push_back({placed(record), record.correlation, record.lane});
       --room;
     } else if (record.kind == Record::Kind::kHost && record.end >= from && record.start <= to &&
@@ -192,7 +226,7 @@ Excerpt read_excerpt(int input, int scratch, size_t most_events, bool salvage,
   });
   room = most_events;
   WorkKinds kinds(excerpt.names);
-  reader.records.for_each([&, from, to](const Record& record) {
+  reader.records.for_each([&](const Record& record) {
     const bool is_inside = record.start >= from && record.start <= to;
     if (record.kind < Record::Kind::kWork || room == 0) return;
     if (!is_inside && (record.correlation == kNoId || !launched.contains(0, record.correlation)))
@@ -205,8 +239,7 @@ Excerpt read_excerpt(int input, int scratch, size_t most_events, bool salvage,
           {placed(record), record.correlation, record.name, record.lane, kinds.of(record)});
     }
   });
-  if (to != INT64_MAX)
-    excerpt.share = static_cast<double>(most_events) / static_cast<double>(reader.count);
+  excerpt.is_a_fragment = reader.has_markers && excerpt.markers.empty();
 
   keep_the_busiest_device(excerpt, reader.devices);
   std::ranges::sort(excerpt.host, {},

@@ -61,8 +61,10 @@ struct Excerpt {
   std::vector<StreamWait> waits;
   std::vector<Marker> markers;
   uint32_t streams = 0;
-  size_t devices = 0;  // that had work
-  double share = 1;    // of the trace's events
+  size_t devices = 0;          // that had work
+  double share = 1;            // of the trace's events
+  bool has_frames = true;      // if the trace has
+  bool is_a_fragment = false;  // of a step
 };
 
 Excerpt read_excerpt(int input, int scratch, size_t most_events, bool salvage,

@@ -3,6 +3,8 @@
 namespace torchpace::replay {
 namespace {
 
+constexpr Time kOverlap = 2'000;  // that rounding can give two steps
+
 // From one use of an annotation to the next: the first whose name begins so.
 std::vector<Marker> between_uses(const Excerpt& excerpt, std::string_view prefix,
                                  Time Interval::* edge) {
@@ -31,16 +33,33 @@ std::vector<Time> signs_of_work(const Excerpt& excerpt, const Graph& graph) {
   return times;
 }
 
+// A file may hold several cycles of a profile, or the markers of two profiles.
+std::vector<Marker> longest_run(const std::vector<Marker>& steps) {
+  std::vector<Marker> longest, run;
+  for (const Marker& step : steps) {
+    if (!run.empty()) {
+      const Time gap = step.start - run.back().end;
+      if (step.lane != run.back().lane || gap < -kOverlap) continue;
+      if (gap > std::max(run.back().length(), step.length())) {
+        if (run.size() > longest.size()) longest = run;
+        run.clear();
+      }
+    }
+    run.push_back(step);
+  }
+  return run.size() > longest.size() ? run : longest;
+}
+
 // A profile's last step is often a stub, and its first one holds the profiler's start.
 void keep_whole_steps(std::vector<Marker>& steps, const std::vector<Time>& signs, bool has_device) {
   const auto held = [&](const Marker& step) {
     return std::ranges::lower_bound(signs, step.end) - std::ranges::lower_bound(signs, step.start);
   };
-  const uint32_t lane = steps.empty() ? 0 : steps.front().lane;
-  const bool are_all_empty = std::ranges::none_of(steps, held);
-  std::erase_if(steps, [&](const Marker& step) {
-    return step.lane != lane || (held(step) == 0 && (has_device || !are_all_empty));
-  });
+  steps = longest_run(steps);
+  if (has_device || std::ranges::any_of(steps, held)) {
+    steps.erase(steps.begin(), std::ranges::find_if(steps, held));
+    while (!steps.empty() && held(steps.back()) == 0) steps.pop_back();
+  }
   if (steps.size() > 1 && 2 * held(steps.back()) < held(steps[steps.size() - 2])) steps.pop_back();
   if (steps.size() > 1) steps.erase(steps.begin());
 }

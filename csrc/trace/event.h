@@ -43,7 +43,7 @@ struct Event {
   std::string_view ph, cat, name, pid, tid, ts, dur, id, args;
   std::string_view device, stream, original_stream, correlation, bytes, sync_kind,
       label;  // in args, as are the next
-  std::string_view awaited_stream, awaited_record;
+  std::string_view awaited_stream, awaited_record, group;
 
   char phase() const { return ph.size() == 1 ? ph[0] : '\0'; }
   bool is_flow() const { return phase() == 's' || phase() == 't' || phase() == 'f'; }

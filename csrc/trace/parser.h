@@ -64,6 +64,7 @@ class Parser {
     if (key == "bytes") return &event.bytes;
     if (key == "original_stream") return &event.original_stream;
     if (key == "cuda_sync_kind") return &event.sync_kind;
+    if (key == "Process Group Ranks") return &event.group;
     if (key == "wait_on_stream") return &event.awaited_stream;
     if (key == "wait_on_cuda_event_record_corr_id") return &event.awaited_record;
     return key == "name" || key == "labels" ? &event.label : nullptr;

@@ -71,7 +71,7 @@ def test_room_for_a_larger_batch_follows_the_peak(gpu, gb, room):
         block(gb << 30)
         tp.step()
     text = words(tp.report())
-    assert room in text if room else "room" not in text
+    assert room in text if room else "There is room" not in text
 
 
 @pytest.mark.gpu
@@ -84,7 +84,9 @@ def test_a_leak_on_the_gpu_has_its_rate_and_the_steps_left(gpu, tmp_path):
     assert report.memory.growth_bytes_per_step == pytest.approx(4 * MB, rel=0.02)
     left = torch.cuda.mem_get_info()[0] / (4 * MB)
     assert report.memory.steps_until_full == pytest.approx(left, rel=0.05)
-    assert "GPU memory leaks 4.19 MB a step" in words(report) and "room" not in words(report)
+    assert "GPU memory leaks 4.19 MB a step" in words(report) and "There is room" not in words(
+        report
+    )
     report.save(tmp_path / "run.json")
     assert tp.Report.load(tmp_path / "run.json").memory == report.memory
 

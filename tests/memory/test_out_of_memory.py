@@ -43,7 +43,7 @@ def test_run_says_what_held_the_memory_and_leaves_the_traceback_alone(tmp_path):
 @pytest.mark.parametrize("trainer", ["lightning", "transformers"])
 def test_so_do_the_callbacks(tmp_path, trainer):
     pytest.importorskip(trainer)
-    assert traceback_in(python(SCRIPT, trainer, cwd=tmp_path, code=1).stderr)
+    assert "torchpace/" not in traceback_in(python(SCRIPT, trainer, cwd=tmp_path, code=1).stderr)
     check(tp.Report.load(tmp_path / "run.json").memory.out_of_memory)
 
 
@@ -76,6 +76,14 @@ def test_a_program_may_catch_it_and_go_on():
     failure = found[0].memory.out_of_memory
     assert (failure.step, failure.timer, failure.where, failure.times) == (6, "big", "host", 2)
     assert found[0].steps == 9 and "The host ran out of memory 2 times" in str(found[0])
+
+
+def test_a_second_try_in_one_step_is_another_failure():
+    for power in 61, 60:
+        with contextlib.suppress(RuntimeError), tp.gpu_timer("step"), tp.gpu_timer("forward"):
+            torch.empty(1 << power, dtype=torch.uint8)
+    failure = tp.report().memory.out_of_memory
+    assert (failure.times, failure.asked_bytes, failure.timer) == (2, 1 << 60, "step/forward")
 
 
 def test_other_errors_are_not_taken_for_it():

@@ -161,3 +161,13 @@ def test_mistakes_get_errors_that_name_the_fix(call, message):
     with pytest.raises(TypeError, match=message):
         call()
     assert tp.report().steps == 0
+
+
+def test_polling_in_each_step_gives_fresh_sums_and_in_time_a_fresh_verdict():
+    for step in range(1, 61):
+        with tp.gpu_timer("data" if step > 15 else "work", device="cpu"):
+            time.sleep(0.002)
+        tp.step()
+        polled = tp.report(wait=False)
+        assert polled.steps == step
+    assert "data" in {bar.name for bar in polled._typical_step.host}

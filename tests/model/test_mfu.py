@@ -57,7 +57,7 @@ def test_given_flops_give_mfu_in_the_report_and_the_sinks(logged, tmp_path):
 def test_without_the_work_or_the_peak_there_is_none():
     for _ in range(3):
         tp.step()
-    assert tp.report().mfu is None and "MFU" not in str(tp.report())
+    assert tp.report().mfu is None and "MFU" not in " ".join(tp.report().notes)
     tp.reset(peak_flops=0)
     for _ in range(3):
         tp.step(flops=1e9)
@@ -149,7 +149,7 @@ def test_a_transformers_count_is_that_of_the_formula(kind):
     report = trained(model, [TOKENS] * 8)
     assert per_step(report) == pytest.approx(expected, rel=0.001)
     assert report.mfu == pytest.approx(report.rates["flops"] / 1e12)
-    assert "at least" not in str(report)
+    assert "MFU at least" not in str(report)
 
 
 def test_lengths_that_vary_and_accumulation_are_followed():
@@ -225,7 +225,38 @@ def test_the_programs_own_count_wins():
         for _ in range(5):
             _Opaque.apply(model(torch.ones(8))).sum().backward()
             tp.step(flops=7)
-    assert per_step(found[0]) == pytest.approx(7) and "at least" not in str(found[0])
+    assert per_step(found[0]) == pytest.approx(7) and "MFU at least" not in str(found[0])
+
+
+def test_the_programs_own_count_wins_where_ours_would_give_up():
+    model = nn.Linear(8, 8)
+    with as_under_run() as found:
+        for step in range(1, 6):
+            y = model(torch.ones(2, 8))
+            sum(F.linear(y, model.weight).sum() for _ in range(step)).backward()
+            tp.step(flops=7)
+    assert found[0].mfu == pytest.approx(found[0].rates["flops"] / 1e12)
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("two graphs", 4), ("one graph", 3), ("pause", 2)])
+def test_a_second_backward_pass_counts_what_it_adds(kind, passes):
+    def loss(model, x):
+        first = model(x).sum()
+        second = first if kind == "one graph" else model(x).sum()
+        with tp.gpu_timer("probe", pause=kind == "pause"):
+            first.backward(retain_graph=kind == "one graph")
+        return second
+
+    report = trained(nn.Linear(8, 8), [torch.ones(4, 8)] * 6, loss)
+    assert per_step(report) == pytest.approx(passes * 2 * 4 * 8 * 8)
+
+
+def test_the_precision_is_that_of_the_products():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return F.linear(x.bfloat16(), self.weight.bfloat16())
+
+    assert trained(Casting(8, 8), [torch.ones(4, 8)] * 3).context["precision"] == "bfloat16"
 
 
 def test_counting_changes_nothing_in_the_run():

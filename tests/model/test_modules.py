@@ -12,7 +12,7 @@ from torch import nn
 
 import simcuda
 import torchpace as tp
-from helpers import ON_THE_CPU, TESTS, about, gpu_work, python, results, torchrun
+from helpers import ON_THE_CPU, TESTS, about, as_under_run, gpu_work, python, results, torchrun
 from models import Transformer, gradients
 
 TOKENS = torch.arange(32).reshape(2, 16)
@@ -176,14 +176,40 @@ def test_it_keeps_no_model_or_graph_alive(timed):
         gc.enable()
 
 
+@pytest.mark.simulator
 def test_many_modules_are_timed_in_some_steps_and_their_shares_stay_true(timed):
-    model = nn.Sequential(*[nn.Tanh() for _ in range(200)], Takes(0.05, 0, time.sleep))
+    model = nn.Sequential(*[nn.Identity() for _ in range(100)], Takes(30, 0), nn.Tanh())
+    x = torch.ones(4, device="cuda", requires_grad=True)
+    train(model, x, steps=1)
     timed(model)
     tp.reset()
-    tp.step()
-    timers = train(model, torch.ones(4, requires_grad=True), steps=40).timers
-    assert 1 <= timers["forward/200"].count < 20 and timers["forward/200"].share > 0.5
-    assert timers["forward/0-199"].count == 200 * timers["forward/200"].count
+    with tp.gpu_timer("start"):
+        gpu_work(600)  # a slow first step, which must stand for no other
+    timers = train(model, x, steps=40).timers
+    assert 1 <= timers["forward/100"].count < 20
+    assert timers["forward/100"].share == pytest.approx(1200 / 1800, rel=0.05)
+    assert timers["forward/0-99"].count == 100 * timers["forward/100"].count
+
+
+def test_a_pass_that_stops_short_of_the_weights_is_not_added_to_the_next(timed):
+    timed(model := nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    y = model(x := torch.ones(2, 4, requires_grad=True)).sum()
+    torch.autograd.grad(y, x, retain_graph=True)
+    time.sleep(0.3)
+    y.backward()
+    assert tp.report().timers["backward/0"].host_ms.max < 300
+
+
+def test_a_wrapper_that_was_left_under_anothers_times_nothing():
+    call, model = nn.Module.__call__, Transformer()
+    handle = tp.time_modules(model)
+    with as_under_run():
+        handle.remove()
+    again = tp.time_modules(model)
+    count = train(model, steps=1).timers["forward/head"].count
+    again.remove()
+    nn.Module.__call__ = call
+    assert count == 1
 
 
 def test_pauses_and_errors_leave_the_timers_whole(timed):

@@ -82,7 +82,27 @@ def test_it_gives_way_when_the_program_begins_to_profile(folder):
     assert code == 2 and "declined" in said and "aten::neg" in names and "aten::sum" not in names
 
 
-@pytest.mark.parametrize("broken", ["_start_trace", "export_chrome_trace"])
+def test_it_gives_way_to_emit_itt(folder):
+    def step_and_emit():
+        step()
+        if torch.autograd.profiler._is_profiler_enabled:
+            with torch.autograd.profiler.emit_itt():
+                torch.ones(1)
+
+    assert "declined" in capture(folder, step=step_and_emit)[2]
+
+
+def test_it_stops_once_the_command_has_given_up(folder):
+    assert (
+        "raise --timeout"
+        in capture(folder, "--steps=100", "--timeout=2", step=lambda: (step(), time.sleep(0.1)))[2]
+    )
+    time.sleep(1.2)
+    step()
+    assert not torch.autograd.profiler._is_profiler_enabled
+
+
+@pytest.mark.parametrize("broken", ["_start_trace", "__exit__", "export_chrome_trace"])
 def test_a_failure_costs_the_job_nothing(folder, monkeypatch, recwarn, broken):
     def fail(*args):
         raise OSError("no space left")

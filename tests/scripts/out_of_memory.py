@@ -18,6 +18,7 @@ class Model(nn.Module):
 
     def forward(self, x, labels=None):
         self.calls += 1
+        torch.cuda.empty_cache()
         activations = torch.empty(1000 * MB, dtype=torch.uint8, device="cuda")
         if self.calls == 4:
             torch.empty(torch.cuda.mem_get_info()[1] - 100 * MB, dtype=torch.uint8, device="cuda")

@@ -130,6 +130,52 @@ def test_of_a_large_trace_the_middle_is_diagnosed(tmp_path, monkeypatch):
     assert found.what_if_ms == pytest.approx(whole.what_if_ms)
 
 
+def test_stacks_make_way_for_a_step_and_a_step_that_does_not_fit_is_refused(tmp_path, monkeypatch):
+    def step(t):
+        loop()(t)
+        for _ in range(2000):
+            t.spend(1, "train.py(1): f", "python_function")
+
+    path = written(tmp_path / "t.json", step)
+    monkeypatch.setattr(_evidence, "MOST_EVENTS", 1000)
+    assert "stacks are left out" in " ".join(trace.diagnose(path).notes)
+    monkeypatch.setattr(_evidence, "MOST_EVENTS", 100)
+    with pytest.raises(ValueError, match="one step has more than the limit"):
+        trace.diagnose(path)
+
+
+def test_a_second_cycle_and_a_second_set_of_markers_add_nothing_to_a_step(tmp_path):
+    timeline, step = Timeline(), loop(load=40_000)
+    timeline.run(step, 3)
+    timeline.spend(1e7)
+    step_ms = timeline.run(step, 5)
+    others = [e | {"ts": e["ts"] + 9000} for e in timeline.events if "ProfilerStep" in e["name"]]
+    found = trace.diagnose(write(tmp_path / "t.json", timeline.events + others))
+    assert (found.steps, found.step_ms) == (4, pytest.approx(step_ms))
+
+
+@pytest.mark.parametrize(("us", "verdict"), [(3, "undetermined"), (14.5, "compute")])
+def test_kernels_alone_show_only_whether_the_gpu_is_busy(tmp_path, us, verdict):
+    events = [gpu("gemm", 1000 + 15 * i, us, 7, i) for i in range(100)]
+    assert trace.diagnose(write(tmp_path / "t.json", events)).bottleneck == verdict
+
+
+def test_a_rank_that_only_passes_a_delay_on_to_another_group_is_not_named(tmp_path):
+    for rank in range(4):
+        timeline = Timeline()
+
+        def step(t, rank=rank):
+            t.kernels(10, 1800 if rank == 2 else 1000)
+            for group, late in (f"pair {rank // 2}", rank == 3), (f"across {rank % 2}", rank < 2):
+                t.kernels(1, 500 + 8000 * late, NCCL)
+                t.events[-2]["args"]["Process Group Ranks"] = group
+
+        timeline.run(step)
+        write(tmp_path / f"rank{rank}.json", timeline.events)
+    found = trace.diagnose(tmp_path)
+    assert (found.bottleneck, found.rank) == ("straggler", 2) and "wait 8 ms" in found.advice
+
+
 def ranks(folder, late_us, link=2000):
     """`late_us(rank, step)` is a rank's time in its loader. Their clocks differ."""
     for rank in range(4):

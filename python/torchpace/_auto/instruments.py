@@ -22,7 +22,7 @@ from .._metrics.registry import default_recorder
 from .._runtime import autograd_compat, fetches, process, torch_compat
 from .._runtime.compilations import compilations
 from .._runtime.core import native
-from .._util.warn import harmless
+from .._util.warn import harmless, hide_this_frame
 from .._values.pace import CHECKPOINT, COMPILE
 from . import checkpoints
 from .flops.counter import FlopCounter
@@ -118,9 +118,12 @@ class Instruments:
     ) -> Wrap:
         def wrap(original: Any) -> Any:
             def patched(*args: Any, **kwargs: Any) -> Any:
-                if _is_compiling() or self._inside or threading.get_ident() != self._thread:
+                if _is_compiling():
                     return original(*args, **kwargs)
+                is_outermost = not self._inside and threading.get_ident() == self._thread
                 try:
+                    if not is_outermost:
+                        return original(*args, **kwargs)
                     self._inside = True
                     with (span := before(args, kwargs)) or _UNTIMED:
                         try:
@@ -131,8 +134,12 @@ class Instruments:
                     if after is not None:
                         after(args, result)
                     return result
+                except BaseException as error:
+                    hide_this_frame(error)
+                    raise
                 finally:
-                    self._inside, self._backward = False, None
+                    if is_outermost:
+                        self._inside, self._backward = False, None
 
             return patched
 
@@ -143,6 +150,9 @@ class Instruments:
             def patched(*args: Any, **kwargs: Any) -> Any:
                 try:
                     return original(*args, **kwargs)
+                except BaseException as error:
+                    hide_this_frame(error)
+                    raise
                 finally:
                     if not (
                         _is_compiling() or self._inside or threading.get_ident() != self._thread
@@ -156,7 +166,11 @@ class Instruments:
     def _tracing(self, original: Any) -> Any:
         def compile_graph(tracer: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
             self._flops.note_traced(graph)
-            return original(tracer, graph, *args, **kwargs)
+            try:
+                return original(tracer, graph, *args, **kwargs)
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
 
         return compile_graph
 
@@ -226,7 +240,8 @@ class Instruments:
             return None
         self.steps.before_backward(roots, 0, self._optimizer.running is not None)
         if self._flops.is_on:
-            self._flops.before_backward(roots)
+            keeps = [*args[2:4], kwargs.get("retain_graph"), kwargs.get("create_graph")]
+            self._flops.before_backward(roots, any(keeps))
         self._backward = self._span("backward")
         return self._backward
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._runtime import torch_compat
 from .._runtime.core import native
+from .._util.warn import hide_this_frame
 
 
 class _Running(NamedTuple):
@@ -55,6 +56,9 @@ class OptimizerTimer:
             span._discard()
             try:
                 return closure()
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
             finally:
                 span.__enter__()
 

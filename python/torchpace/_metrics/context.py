@@ -33,6 +33,7 @@ class Sightings:
     def __init__(self, is_on: bool) -> None:
         self.shapes = Shapes()
         self.weights: torch.dtype | None = None
+        self.products: torch.dtype | None = None  # FSDP casts weights only while they are in use
         self.convolves = False  # cuDNN does so in TF32, unless told otherwise
         self.autocasts = Autocasts() if is_on else None
         self._batches = 0
@@ -50,7 +51,8 @@ class Sightings:
     def precision(self) -> str | None:
         if self.autocasts and (dtype := self.autocasts.dtype()):
             return f"autocast {dtype}".replace("torch.", "")
-        return str(self.weights).removeprefix("torch.") if self.weights else None
+        dtype = self.products or self.weights
+        return str(dtype).removeprefix("torch.") if dtype else None
 
 
 @functools.cache

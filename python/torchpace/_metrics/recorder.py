@@ -4,10 +4,12 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._analysis.diagnosis.findings import Findings
 from .._analysis.loader.model import Setting
 from .._analysis.mfu import FLOPS, peak_of
+from .._analysis.recording import Recording
 from .._analysis.run.ledger import Ledger, added
 from .._analysis.run.pace import continued, pace_of
 from .._analysis.snapshot import LoaderTotals, Note, Snapshot
@@ -33,6 +35,13 @@ _FEWEST_STEPS = 3
 
 _between_cells = harmless("the time between cells may count as a step")
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+
+
+class Diagnosed(NamedTuple):
+    recording: Recording
+    findings: Findings
+    steps: float
+    until: float  # it may be used again
 
 
 class Recorder:
@@ -62,6 +71,7 @@ class Recorder:
         self.sinks.has_resumed = False
         self.found_steps = 0
         self.advised: Setting | None = None  # for the loader, by the latest report
+        self.diagnosed: Diagnosed | None = None  # for the latest poll
         self.guesses: set[str] = set()  # notes on counts that may be wrong
         self.loader = LoaderTotals()
         self.surroundings = Surroundings()
@@ -102,7 +112,8 @@ class Recorder:
         self.count_flops, self.uncounted, self._uncountable = None, "", ""
 
     def give_up_flops(self, reason: str) -> None:
-        self._uncountable = reason
+        if self.count_flops is not None:
+            self._uncountable = reason
 
     def peak(self) -> Peak:
         if self._uncountable:

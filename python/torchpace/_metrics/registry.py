@@ -14,7 +14,7 @@ import torch
 from .._analysis.mfu import FLOPS
 from .._analysis.snapshot import from_state, to_state
 from .._observers.rank import RankObserver
-from .._runtime import compiler, failures
+from .._runtime import callbacks, compiler, failures  # noqa: F401 (or the first step imports it)
 from .._runtime.core import native
 from .._runtime.origin import DEVICE_IN_USE, HOST_ONLY
 from .._sinks.dispatcher import SINK_TIMEOUT_S, SinkHandle

@@ -1,6 +1,7 @@
 """Builds a report from what a recorder holds."""
 
 import statistics
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,9 +28,11 @@ from .._util.warn import harmless
 from .._values.report import Report, TrendPoint
 from .context import context_of
 from .gather import gather
-from .recorder import Recorder
+from .recorder import Diagnosed, Recorder
 
 _MOST_STEPS = 200
+_DIAGNOSING_SHARE = 0.05  # of the time, under polling
+_STALE = 1.25  # times as many steps as a diagnosis was made on
 _FEW_STEPS = 10  # that may be missing from the latest ones, while those still start the run
 
 
@@ -115,10 +118,24 @@ class Examination(NamedTuple):
         return Results.of(line_of(self.outline), snapshot, line_of(self.report))
 
 
-def examine(recorder: Recorder, snapshot: Snapshot, wait: bool) -> Examination:
+def _diagnosed(recorder: Recorder, steps: float, wait: bool, is_a_poll: bool) -> Diagnosed:
+    """A program that polls in each step must not make the diagnosis its bottleneck."""
+    known, began = recorder.diagnosed, time.monotonic()
+    if is_a_poll and known and began < known.until and known.steps < steps <= _STALE * known.steps:
+        return known
+    findings = diagnose(recording := recording_of(recorder, wait))
+    until = began + (time.monotonic() - began) / _DIAGNOSING_SHARE
+    found = Diagnosed(recording, findings, steps, until)
+    recorder.diagnosed = found if is_a_poll else known
+    return found
+
+
+def examine(
+    recorder: Recorder, snapshot: Snapshot, wait: bool, is_a_poll: bool = False
+) -> Examination:
     """With `wait` false, any thread may call it."""
-    blocks, recording = recorder.core.ledger().blocks, recording_of(recorder, wait)
-    findings = diagnose(recording)
+    blocks = recorder.core.ledger().blocks
+    recording, findings, _, _ = _diagnosed(recorder, snapshot.step_ms.count, wait, is_a_poll)
     recorder.advised = findings.setting
     report = replace(summarize({0: snapshot}, 0, 1), diagnosis=findings.diagnosis)
     memory, peak = recorder.memory.summary() if recorder.memory else None, recorder.peak()
@@ -165,7 +182,7 @@ def build_report(recorder: Recorder, wait: bool, all_ranks: bool) -> Report:
     recorder.surroundings.look()
     if recorder.memory is not None:
         recorder.memory.refresh()
-    found = examine(recorder, snapshot, wait)
+    found = examine(recorder, snapshot, wait, is_a_poll=not wait)
     if all_ranks and ranks.has_group():
         gathered = gather(found.results(snapshot).data)
         report = merge(dict(enumerate(map(Results, gathered))), size, rank)

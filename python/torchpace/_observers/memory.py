@@ -37,6 +37,7 @@ class MemoryObserver:
         self.levels: dict[str, int] = {}  # the latest reading, by the report's names
         self.failure: OutOfMemory | None = None
         self._failure_id = 0  # of its exception
+        self._failure_timer = ""  # the latest that this has left
         self._next_census = 0.0
         self._histories = {DEVICE: History(0), HOST: History(_LEAST_HOST_RISE)}
         self._retries_before = _counters(native.device_in_use()).get("num_alloc_retries", 0)
@@ -98,7 +99,14 @@ class MemoryObserver:
         if (where := census.memory_that_failed(error)) is None:
             return
         step, before = native.default_registry.index + 1, self.failure
-        if before is None or (self._failure_id, before.step) != (id(error), step):
+        # A later exception may get an earlier one's id, but does not go on outward from its timer.
+        goes_outward = is_the_end or self._failure_timer.startswith(f"{timer}/")
+        self._failure_timer = timer
+        if (
+            before is None
+            or (self._failure_id, before.step) != (id(error), step)
+            or not goes_outward
+        ):
             times = before.times + 1 if before else 1
             self.failure = OutOfMemory(
                 step, timer or None, where, {}, times, census.asked_bytes(error)

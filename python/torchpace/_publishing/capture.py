@@ -9,6 +9,7 @@ import functools
 import os
 import queue
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -47,15 +48,15 @@ class _Capture:
         self._marker: Any = None
         self.profile: Any = None
         self.thread: int | None = None
-        self.is_over = False
+        self.is_over, self.has_stacks = False, request.stacks
 
     def after_step(self) -> int | None:
         try:
             if not self.is_over:
                 self._go_on() if self.profile is not None else self._start()
-        except Exception as error:
+        except BaseException as error:
             self.give_up(Answer(FAILED, f"{type(error).__name__}: {error}"))
-            if is_from_a_signal_handler(error):
+            if not isinstance(error, Exception) or is_from_a_signal_handler(error):
                 raise
         return None if self.is_over else 1
 
@@ -94,6 +95,9 @@ class _Capture:
     def _go_on(self) -> None:
         if self.thread != threading.get_ident():
             return
+        if time.monotonic() - self._asked > self._request.timeout_s:
+            self.give_up(Answer(FAILED, "the steps took too long; raise --timeout"))
+            return
         self._end_step()
         self._steps_left -= 1
         if self._steps_left:
@@ -116,7 +120,10 @@ class _Capture:
             those[:] = [each for each in those if each is not self]  # type: ignore[misc]
         self._end_step()
         if profile is not None and torch_compat.is_profiling():
-            profile.__exit__(None, None, None)
+            try:
+                profile.__exit__(None, None, None)
+            finally:
+                torch_compat.force_profiler_off()
         return profile
 
     def give_up(self, answer: Answer) -> None:
@@ -143,9 +150,13 @@ def _install() -> None:
     process.in_forked_child(_forget)
 
 
+@harmless("a forked process goes on profiling")
 def _forget() -> None:
     for capture in _running:
         capture.is_over = True
+        torch_compat.stop_recording()
+        if capture.has_stacks:
+            sys.setprofile(None)
     _running.clear()
 
 

@@ -4,7 +4,7 @@ Where one is missing its function raises. FLOPs are then not counted, or modules
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,8 +22,9 @@ def number_of(node: Node) -> int:
     return int(node._sequence_nr())
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def backward_pass() -> int | None:
+    """A number for the one that this thread is in."""
+    return None if (number := torch._C._current_graph_task_id()) == -1 else number
 
 
 def makers_of(tensor: torch.Tensor) -> Iterator[Node]:
@@ -36,6 +37,10 @@ def makers_of(tensor: torch.Tensor) -> Iterator[Node]:
 def output_shape(node: Node, position: int = 0) -> list[Any]:
     """Of the forward operation."""
     return list(node._input_metadata[position].shape)
+
+
+def output_dtype(node: Node) -> torch.dtype:
+    return cast(torch.dtype, node._input_metadata[0].dtype)
 
 
 def input_shape(node: Node, position: int, name: str) -> list[Any] | None:

@@ -69,22 +69,42 @@ def follow_profiles(before: Callable[[Any], object], after: Callable[[Any], obje
 
     Without `_prepare_trace` this raises, and a job takes no requests for a capture.
     """
-    cls: Any = torch.autograd.profiler.profile
-    prepare, leave = cls._prepare_trace, cls.__exit__
+    profiler: Any = torch.autograd.profiler
 
-    @functools.wraps(prepare)
-    def call_back_and_prepare(profile: Any, *args: Any, **kwargs: Any) -> Any:
-        before(profile)
-        return prepare(profile, *args, **kwargs)
+    def follow(cls: Any, first_method: str) -> None:
+        begin, leave = getattr(cls, first_method), cls.__exit__
 
-    @functools.wraps(leave)
-    def leave_and_call_back(profile: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return leave(profile, *args, **kwargs)
-        finally:
-            after(profile)
+        @functools.wraps(begin)
+        def call_back_and_begin(profile: Any, *args: Any, **kwargs: Any) -> Any:
+            if profile.enabled:
+                before(profile)
+            return begin(profile, *args, **kwargs)
 
-    cls._prepare_trace, cls.__exit__ = call_back_and_prepare, leave_and_call_back
+        @functools.wraps(leave)
+        def leave_and_call_back(profile: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return leave(profile, *args, **kwargs)
+            finally:
+                after(profile)
+
+        setattr(cls, first_method, call_back_and_begin)
+        cls.__exit__ = leave_and_call_back
+
+    follow(profiler.profile, "_prepare_trace")
+    follow(profiler.emit_nvtx, "__enter__")
+    follow(profiler.emit_itt, "__enter__")
+
+
+def force_profiler_off() -> None:
+    """After a profile's own exit has been cut short."""
+    torch.autograd.profiler._run_on_profiler_stop()
+    if torch._C._autograd._profiler_enabled():
+        torch._C._autograd._disable_profiler()
+
+
+def stop_recording() -> None:
+    """In a forked child, which cannot end its parent's profile."""
+    torch._C._autograd._enable_record_function(False)
 
 
 def is_profiling() -> bool:

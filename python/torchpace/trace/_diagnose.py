@@ -76,6 +76,11 @@ def _of_a_folder(folder: Path, salvage: bool, progress: bool | None) -> Diagnosi
     waits = waits_of(ranks) if len(ranks) > 1 else {}
     if len(ranks) > 1 and not waits:
         notes.append("the traces have no collective in common, so no late rank can be found")
+    elif any(each.has_unnamed_groups for each in ranks.values()):
+        notes.append(
+            "the job has several process groups, and its kernels do not say which is theirs, so "
+            "the wrong rank may be named"
+        )
     verdict, shown = across(ranks, waits)
     found = _diagnosis(ranks[shown], verdict)
     what_if_ms = dict(found.what_if_ms)

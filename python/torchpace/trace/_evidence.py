@@ -63,6 +63,7 @@ class Evidence:
     on_gpu: bool
     is_blind: bool  # to the device's work, or to the host's
     has_graphs: bool
+    has_unnamed_groups: bool
     rank: int | None
     idle: list[Idle]
     busy: list[Busy]
@@ -131,6 +132,8 @@ def _notes_on_steps(facts: dict[str, Any], found: dict[str, Any]) -> list[str]:
         )
     if facts["share"] < 1:
         notes.append(f"the trace is large, so this is the middle {facts['share']:.0%} of it")
+    if not facts["has_frames"]:
+        notes.append("a step has too many events, so Python's stacks are left out")
     if facts["devices"] > 1:
         notes.append(f"{facts['devices']} GPUs had work, and this is the busiest")
     return notes + [f"the trace stops early: {facts['salvaged']}"] * bool(facts["salvaged"])
@@ -145,6 +148,11 @@ def evidence_in(operation: str, source: Any, salvage: bool, progress: bool | Non
                 "this trace is merged from several ranks, whose correlation ids repeat; pass a "
                 "folder with each rank's own trace"
             )
+        if facts["is_a_fragment"]:
+            raise ValueError(
+                f"one step has more than the limit of about {MOST_EVENTS // 2:,} events; record a "
+                "smaller step, such as one with less accumulation"
+            )
 
     @functools.cache
     def name_of(number: int) -> str:
@@ -158,6 +166,7 @@ def evidence_in(operation: str, source: Any, salvage: bool, progress: bool | Non
     count, on_gpu = len(found["numbers"]), facts["devices"] > 0
     scale, no_name = 1e-6 / count, "(inside CUDA graphs)" if on_gpu else "(between operators)"
     rank = re.search(rb'"rank":\s*(\d{1,9})', facts["distributed"])
+    groups = re.search(rb'"pg_count":\s*(\d{1,9})', facts["distributed"])
     is_half_lost = doubts["lost_kernels"] + doubts["untimed"] > doubts["kernel_launches"] / 3 > 0
     return Evidence(
         count * (found["source"] != "whole"),
@@ -165,6 +174,8 @@ def evidence_in(operation: str, source: Any, salvage: bool, progress: bool | Non
         on_gpu,
         is_half_lost or (on_gpu and not found["knows_the_host"]),
         found["has_graphs"],
+        bool(groups and int(groups[1]) > 1)
+        and any(" among " not in name_of(c[1]) for c in found["collectives"]),
         int(rank[1]) if rank else None,
         [Idle(cause, place_of(place), ns * scale) for cause, place, ns in found["idle"]],
         [

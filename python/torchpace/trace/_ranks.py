@@ -25,31 +25,27 @@ class Waits(NamedTuple):
     caused_ms: float  # on the mean other rank, by this one
 
 
-def _by_call(evidence: Evidence) -> dict[tuple[int, str], list[Collective]]:
-    found = defaultdict(list)
-    for each in evidence.collectives:
-        found[each.step, each.name].append(each)
-    return found
-
-
 def waits_of(ranks: Mapping[int, Evidence]) -> dict[int, Waits]:
-    """Empty where the ranks have no collective in common."""
-    calls = {rank: _by_call(each) for rank, each in ranks.items()}
-    first = next(iter(calls.values()))
-    shared = [
-        key for key in first if all(len(c.get(key, ())) == len(first[key]) for c in calls.values())
-    ]
+    """Of the ranks that have a collective in common. A kernel's name holds its group, if known."""
+    calls: dict[tuple[int, str], dict[int, list[Collective]]] = defaultdict(dict)
+    for rank, evidence in ranks.items():
+        for each in evidence.collectives:
+            calls[each.step, each.name].setdefault(rank, []).append(each)
     late, transfer, caused = (defaultdict[int, float](float) for _ in range(3))
-    for key in shared:
-        for uses in zip(*(each[key] for each in calls.values()), strict=True):
-            shortest_ms, last = min((use.ms, rank) for use, rank in zip(uses, calls, strict=True))
-            for use, rank in zip(uses, calls, strict=True):
+    steps: dict[int, set[int]] = defaultdict(set)
+    for (step, _), members in calls.items():
+        if len(members) < 2 or len(set(map(len, members.values()))) > 1:
+            continue
+        for uses in zip(*members.values(), strict=True):
+            shortest_ms, last = min((use.ms, rank) for use, rank in zip(uses, members, strict=True))
+            for use, rank in zip(uses, members, strict=True):
                 late[rank] += (ms := min(use.ms - shortest_ms, use.exposed_ms))
                 transfer[rank] += use.exposed_ms - ms
-                caused[last] += ms / max(len(ranks) - 1, 1)
-    steps = len({step for step, _ in shared})
+                caused[last] += ms / (len(members) - 1)
+                steps[rank].add(step)
     return {
-        r: Waits(late[r] / steps, transfer[r] / steps, caused[r] / steps) for r in calls if steps
+        rank: Waits(*(sums[rank] / len(steps[rank]) for sums in (late, transfer, caused)))
+        for rank in sorted(steps)
     }
 
 
@@ -61,11 +57,13 @@ def across(ranks: Mapping[int, Evidence], waits: Mapping[int, Waits]) -> tuple[V
     if not waits:
         return own[usual], usual
     least_ms = _WORTH_NAMING * ranks[usual].step_ms
-    last = max(waits, key=lambda rank: waits[rank].caused_ms)
-    caused_ms = waits[last].caused_ms
+    # A rank that has waited in one group is late in its next, through no fault of its own.
+    blame = {rank: max(each.caused_ms - each.late_ms, 0.0) for rank, each in waits.items()}
+    last = max(blame, key=blame.__getitem__)
+    caused_ms = min(blame[last], max(each.late_ms for each in waits.values()))
     transfer_ms = statistics.fmean(each.transfer_ms for each in waits.values())
     late_ms = statistics.fmean(each.late_ms for each in waits.values())
-    is_always = caused_ms >= _ALWAYS * sum(each.caused_ms for each in waits.values())
+    is_always = blame[last] >= _ALWAYS * max(sum(blame.values()), waits[last].caused_ms)
     if is_always and caused_ms >= max(least_ms, transfer_ms):
         has_a_fix = own[last].bottleneck in ("input", "host", "transfer", "sync")
         words = (

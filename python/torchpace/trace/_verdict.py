@@ -129,7 +129,7 @@ def _best_fix(evidence: Evidence) -> str | None:
 def decide(evidence: Evidence) -> Verdict:
     if not evidence.step_ms > 0 or not (evidence.busy or evidence.idle):
         return Verdict("undetermined", "The trace holds no work that torchpace can read.")
-    lost_ms = evidence.idle_ms() - evidence.idle_ms("between_kernels")
+    lost_ms = evidence.idle_ms() - evidence.idle_ms("between_kernels") * (not evidence.is_blind)
     is_busy = evidence.on_gpu and lost_ms < WORTH_FIXING * evidence.step_ms
     if is_busy and any(each.ms > 0 for each in evidence.busy):
         return _computing(evidence)

@@ -42,7 +42,8 @@ def batch_factor(memory: Memory | None, steps: int) -> float | None:
     """How many times as large a batch would fit. What is freed within a step grows with it."""
     if not memory or memory.growth_bytes_per_step is None or harmful_leaks(memory, steps):
         return None
-    fixed, peak, usable = memory._between_steps_bytes, memory.peak_bytes, memory._usable_bytes
+    fixed, usable = memory._between_steps_bytes, memory._usable_bytes
+    peak = max(memory.peak_bytes or 0, memory.reserved_bytes or 0)  # the user may reset the first
     if not (fixed is not None and peak and usable) or memory.retries or memory.out_of_memory:
         return None
     factor = (_SAFELY_FULL * usable - fixed) / max(peak - fixed, 1)
@@ -82,7 +83,8 @@ def _fix(failure: OutOfMemory, memory: Memory) -> str:
         return " That request alone is larger than the GPU: look at the shapes on its line."
     if failure.where == DEVICE and usable < (1 - 2 * _WORTH_SAYING) * (memory.total_bytes or 0):
         return f" Other programs or a limit leave this one only {size(usable)} of the GPU."
-    would_fit = 0 < asked < held.get(UNUSED, 0) + max(usable - total, 0)
+    unused = held.get(UNUSED, 0)
+    would_fit = 0 < asked < unused + max(usable - total, 0) and unused > _WORTH_SAYING * total
     if would_fit and not memory._is_expandable:
         return f" It would have fitted, but for fragmentation: {_EXPAND}."
     if held.get(PREFETCHED, 0) > _WORTH_SAYING * total:

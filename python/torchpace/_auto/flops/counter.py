@@ -65,6 +65,7 @@ class FlopCounter:
         self._calls: list[_Shapes] = []  # since the last backward pass
         self._modules: list[weakref.ref[torch.nn.Module]] = []  # likewise
         self._previous: _Shapes = ()
+        self._has_retained = False
         self._compiled: dict[str, Work] = {}
         self._counts: dict[_Shapes, _Count] = {}
         self._known: dict[_Shapes, tuple[_Count, int]] = {}  # by the exact shapes
@@ -123,12 +124,14 @@ class FlopCounter:
             self._modules.append(weakref.ref(args[0]))
 
     @harmless("FLOPs are not counted")
-    def before_backward(self, roots: Any) -> None:
+    def before_backward(self, roots: Any, retains_graph: bool) -> None:
+        if default_recorder.core.is_paused:
+            return
         calls, modules, self._calls, self._modules = tuple(self._calls), self._modules, [], []
-        # With no new forward pass, this is another backward pass over the same graph.
-        is_again = not calls and bool(self._previous)
-        self._previous = calls or self._previous
-        calls = (*self._previous, (0,)) if is_again else calls
+        is_again = self._has_retained and not calls  # over the same graph
+        if not calls and 0 < len(self._previous) < 2 * _MOST_CALLS:  # one more after those calls
+            calls = (*self._previous, (is_again,))
+        self._previous, self._has_retained = calls, retains_graph
         self._passes += 1
         count, size = self._known.get(calls) or (None, 0)
         if count is None or count.expires <= self._steps or self._passes <= _CHECKED_PASSES:
@@ -171,6 +174,8 @@ class FlopCounter:
         parameters = [p for ref in modules if (m := ref()) is not None for p in m.parameters()]
         if any(not p.requires_grad and p.dim() > 1 for p in parameters):
             work.uncounted.add("the frozen layers before the first trained one")
+        for dtype, _ in work.dtypes.most_common(1):
+            default_recorder.seen.products = dtype
         flops = work.backward + work.forward * (not is_again)
         lasts = math.ceil((time.perf_counter() - began) / _READING_S)
         return _Count(flops / size, self._steps + lasts, work.uncounted)

@@ -36,11 +36,13 @@ class Work:
     forward: float = 0.0
     backward: float = 0.0
     uncounted: set[str] = field(default_factory=set)  # names of operations
+    dtypes: Counter[torch.dtype] = field(default_factory=Counter)  # forward FLOPs
 
     def add(self, other: "Work", times: int = 1) -> None:
         self.forward += other.forward * times
         self.backward += other.backward * times
         self.uncounted |= other.uncounted
+        self.dtypes.update({dtype: flops * times for dtype, flops in other.dtypes.items()})
 
 
 def _work(node: Node, sizes: list[Any], factors: Iterable[int]) -> Work | None:
@@ -48,7 +50,9 @@ def _work(node: Node, sizes: list[Any], factors: Iterable[int]) -> Work | None:
     if not all(type(size) is int for size in sizes):
         return None
     forward = 2.0 * math.prod(sizes)
-    return Work(forward, forward * sum(node.next_functions[i][0] is not None for i in factors))
+    gradients = sum(node.next_functions[i][0] is not None for i in factors)
+    dtypes = Counter({autograd_compat.output_dtype(node): int(forward)})
+    return Work(forward, forward * gradients, dtypes=dtypes)
 
 
 def _product(first: int, names: tuple[str, str]) -> Callable[[Node], Work | None]:

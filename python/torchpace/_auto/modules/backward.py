@@ -21,22 +21,25 @@ _hook = harmless("some modules' backward times are missing")
 class _Timer:
     """The nodes hold it, and it holds none of them."""
 
-    __slots__ = ("_name", "_span")
+    __slots__ = ("_name", "_pass", "_span")
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._span: native.Span | None = None
+        self._pass: int | None = None  # `autograd.grad` may begin a span, and never reach its end
 
     @_hook
     def begin(self, gradients: object) -> None:
-        if not _is_compiling() and self._span is None:
+        if not _is_compiling() and (number := autograd_compat.backward_pass()) != self._pass:
+            self._pass = number
             self._span = native.sampled_span(self._name).__enter__()
 
     @_hook
     def end(self, inputs: object, outputs: object) -> None:
         if not _is_compiling() and (span := self._span) is not None:
             self._span = None
-            span.__exit__(None, None, None)
+            if autograd_compat.backward_pass() == self._pass:
+                span.__exit__(None, None, None)
 
 
 def _tensors(result: Any, depth: int = _DEEPEST) -> Iterator[torch.Tensor]:

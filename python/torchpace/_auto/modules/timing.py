@@ -47,6 +47,7 @@ class Timing:
         self._models: dict[object, dict[int, _Part]] = {}  # by their handles
         self._parts: dict[int, _Part] = {}
         self._patches = Patches()
+        self._wrapper: object = None  # an earlier one may be stuck under somebody else's
         self._is_due = False  # in this step, and outside a compiled module
         self._credit_s = self._time = 0.0
         self._steps = 0
@@ -97,7 +98,9 @@ class Timing:
         def timed(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if _is_compiling():
                 return original(module, *args, **kwargs)
-            call, result = self._begin(module) if self._is_due else None, None
+            call = result = None
+            if self._is_due and self._wrapper is timed:
+                call = self._begin(module)
             try:
                 result = original(module, *args, **kwargs)
                 return result
@@ -108,6 +111,7 @@ class Timing:
                 if call is not None:
                     self._end(call, result)
 
+        self._wrapper = timed
         return timed
 
     @_hook
@@ -123,7 +127,7 @@ class Timing:
         if part.only_if_compiled and not is_compiled:
             return None
         span = None
-        if not autograd_compat.is_in_backward():  # else a checkpoint recomputes it
+        if autograd_compat.backward_pass() is None:  # else a checkpoint recomputes it
             span = native.sampled_span(f"forward/{part.name}").__enter__()
         self._is_due = not is_compiled
         call = _Call(part, span, autograd_compat.next_number(), is_compiled)
