@@ -162,7 +162,8 @@ void keep_the_busiest_device(Excerpt& excerpt, const std::vector<int64_t>& devic
   for (const Work& item : excerpt.work) {
     busy[devices[item.stream]] += item.kind == Work::Kind::kCompute ? item.length() : 0;
   }
-  if ((excerpt.devices = busy.size()) < 2) return;
+  excerpt.devices = busy.size();
+  if (excerpt.devices < 2) return;
   const int64_t busiest =
       std::ranges::max_element(busy, {}, [](auto& each) { return each.second; })->first;
   std::erase_if(excerpt.work, [&](const Work& item) { return devices[item.stream] != busiest; });

@@ -174,8 +174,8 @@ class FlopCounter:
         parameters = [p for ref in modules if (m := ref()) is not None for p in m.parameters()]
         if any(not p.requires_grad and p.dim() > 1 for p in parameters):
             work.uncounted.add("the frozen layers before the first trained one")
-        for dtype, _ in work.dtypes.most_common(1):
-            default_recorder.seen.products = dtype
+        if work.dtypes:
+            default_recorder.seen.products = max(work.dtypes, key=work.dtypes.__getitem__)
         flops = work.backward + work.forward * (not is_again)
         lasts = math.ceil((time.perf_counter() - began) / _READING_S)
         return _Count(flops / size, self._steps + lasts, work.uncounted)

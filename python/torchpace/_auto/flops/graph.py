@@ -36,23 +36,23 @@ class Work:
     forward: float = 0.0
     backward: float = 0.0
     uncounted: set[str] = field(default_factory=set)  # names of operations
-    dtypes: Counter[torch.dtype] = field(default_factory=Counter)  # forward FLOPs
+    dtypes: dict[torch.dtype, float] = field(default_factory=dict)  # forward FLOPs
 
     def add(self, other: "Work", times: int = 1) -> None:
         self.forward += other.forward * times
         self.backward += other.backward * times
         self.uncounted |= other.uncounted
-        self.dtypes.update({dtype: flops * times for dtype, flops in other.dtypes.items()})
+        for dtype, flops in other.dtypes.items():
+            self.dtypes[dtype] = self.dtypes.get(dtype, 0.0) + flops * times
 
 
 def _work(node: Node, sizes: list[Any], factors: Iterable[int]) -> Work | None:
     """`sizes` multiply to the multiply-adds. None where one is symbolic."""
-    if not all(type(size) is int for size in sizes):
+    if set(map(type, sizes)) != {int}:
         return None
-    forward = 2.0 * math.prod(sizes)
-    gradients = sum(node.next_functions[i][0] is not None for i in factors)
-    dtypes = Counter({autograd_compat.output_dtype(node): int(forward)})
-    return Work(forward, forward * gradients, dtypes=dtypes)
+    forward, sources = 2.0 * math.prod(sizes), node.next_functions
+    gradients = sum([sources[i][0] is not None for i in factors])
+    return Work(forward, forward * gradients, set(), {autograd_compat.output_dtype(node): forward})
 
 
 def _product(first: int, names: tuple[str, str]) -> Callable[[Node], Work | None]:
