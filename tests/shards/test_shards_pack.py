@@ -4,7 +4,9 @@ import collections
 import json
 import math
 import multiprocessing
+import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -167,3 +169,65 @@ def test_a_sample_that_contains_itself_is_refused(tmp_path):
     sample.append(sample)
     with pytest.raises(ValueError, match="nests more than 64 deep"):
         pack([sample], tmp_path, workers=0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stop_iteration_in_a_sample_finishes_no_pack(tmp_path, workers):
+    class Videos(list):
+        def __getitem__(self, index):
+            return next(iter([b"frame"] * (index != 13)))
+
+    with pytest.raises(RuntimeError, match="pack: sample 13: the dataset raised StopIteration"):
+        pack(Videos(range(40)), tmp_path, workers=workers)
+    assert not (tmp_path / "manifest.json").exists()
+
+
+def test_subclasses_come_back_plain_with_a_warning(tmp_path):
+    image = torch.ones(2).as_subclass(type("Image", (torch.Tensor,), {}))
+    sample = collections.UserDict(image=image, size=image.shape)
+    with pytest.warns(RuntimeWarning, match="will be read back as a plain") as heard:
+        pack([sample] * 3, tmp_path, workers=0)
+    found = next(iter(ShardDataset(tmp_path)))
+    assert [type(each) for each in (found, *found.values())] == [dict, torch.Tensor, tuple]
+    assert (found["image"].tolist(), found["size"], len(heard)) == ([1, 1], (2,), 3)
+
+
+def test_the_folder_is_locked_until_its_manifest_is_there(tmp_path, monkeypatch):
+    fsync, others = os.fsync, []
+
+    def let_another_try(descriptor):
+        if "manifest" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            other = multiprocessing.get_context("fork").Process(target=pack, args=([], tmp_path))
+            monkeypatch.undo()
+            other.start()
+            other.join()
+            others.append(other.exitcode)
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", let_another_try)
+    assert (pack([1, 2], tmp_path, workers=0), others) == (2, [1])
+
+
+def test_many_small_shards_do_not_rewrite_the_journal_each_time(tmp_path, monkeypatch):
+    sizes, replace = [], Path.replace
+    monkeypatch.setattr(
+        Path, "replace", lambda a, b: sizes.append(a.stat().st_size) or replace(a, b)
+    )
+    pack(range(300), tmp_path, workers=0, shard_bytes=1)
+    assert sum(sizes) < 2 * sum(path.stat().st_size for path in tmp_path.glob("*.tar"))
+    assert list(ShardDataset(tmp_path, shuffle=False)) == list(range(300))
+
+
+def test_workers_run_ahead_by_few_samples_where_those_are_large(tmp_path):
+    read = multiprocessing.Value("i", 0)
+
+    class Volumes(list):
+        def __getitem__(self, index):
+            read.value += 1
+            if index == 2:
+                raise KeyError(index)
+            return np.zeros(5 << 20, np.uint8)
+
+    with pytest.raises(KeyError):
+        pack(Volumes(range(40)), tmp_path, workers=1)
+    assert 3 <= read.value <= 5

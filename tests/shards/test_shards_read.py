@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchpace as tp
-from helpers import script, torchrun
+from helpers import TESTS, results, script, torchrun
 from torchpace.shards import ShardDataset, pack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
@@ -128,6 +128,28 @@ def test_a_stateful_loader_resumes_mid_epoch_exactly(packed, workers, wrap):
             with pytest.raises(ValueError, match="seed was 0 and is now 9"):
                 indices(other)
     assert seen == indices(loader(3))
+
+
+@pytest.mark.slow
+def test_under_each_trainer_a_warning_names_the_fix_and_the_fix_works(tmp_path):
+    pack([{"index": index} for index in range(24)], tmp_path / "packed", workers=0)
+    done = torchrun(2, TESTS / "scripts" / "shard_trainers.py", tmp_path / "packed", cwd=tmp_path)
+    ranks, splits = results(done.stdout), "pass rank=0, world_size=1"
+    for trainer, fix in (
+        ("lightning", "set_epoch"),
+        ("accelerate", splits),
+        ("transformers", splits),
+    ):
+        assert any(fix in rank[f"under_{trainer} False"]["said"] for rank in ranks)
+        first, second = (rank[f"under_{trainer} True"] for rank in ranks)
+        epochs = [first["seen"][at : at + 12] + second["seen"][at : at + 12] for at in (0, 12)]
+        assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24)) and epochs[0] != epochs[1]
+        assert len(first["seen"]) == 24 and not first["said"] + second["said"]
+
+
+def test_a_transform_cannot_end_an_epoch_in_silence(packed):
+    with pytest.raises(RuntimeError, match="the transform raised StopIteration"):
+        list(ShardDataset(packed, transform=lambda sample: next(iter(()))))
 
 
 def test_the_transform_runs_afresh_on_each_read(packed):

@@ -1,6 +1,8 @@
 """ShardDataset."""
 
 import os
+import sys
+import traceback
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
@@ -73,7 +75,25 @@ class ShardDataset(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no process group, so it is told its rank."""
+        self._check_for_a_second_split()
         return {**vars(self), "_inherited_rank": rank_and_size()}
+
+    def _check_for_a_second_split(self) -> None:
+        """A forked worker has the stack of the call that started it."""
+        callers = (
+            frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+        if (
+            not self._given_rank
+            and (size := self._rank()[1]) > 1
+            and "accelerate.data_loader" in callers
+        ):
+            warn(
+                f"ShardDataset: accelerate splits this rank's share among the {size} ranks again, "
+                "so most samples are never read; under accelerate or the Hugging Face Trainer, "
+                "pass rank=0, world_size=1",
+                once=True,
+            )
 
     def _rank(self) -> tuple[int, int]:
         is_told = get_worker_info() is not None and not has_group()
@@ -83,11 +103,14 @@ class ShardDataset(IterableDataset[Any]):
         """Chooses the order. Call it before each epoch, with the same number on all ranks."""
         self._epoch.fill_(checks.integer("ShardDataset.set_epoch", "epoch", epoch, 0))
 
-    def _end_pass(self) -> None:
+    def _begin_pass(self) -> None:
+        """A trainer may stop before a pass has ended, so its start is what counts."""
+        self._check_for_a_second_split()
         if self._shuffle and self._epoch == _NOT_SET and self._unset_passes.add_(1) == 2:
             warn(
-                "ShardDataset: two epochs have had the same order; call dataset.set_epoch(epoch) "
-                "before each, or pass shuffle=False"
+                "ShardDataset: two epochs have the same order; call dataset.set_epoch(epoch) "
+                "before each, or pass shuffle=False. Under Lightning, do so in train_dataloader(), "
+                "with reload_dataloaders_every_n_epochs=1"
             )
 
     def __len__(self) -> int:
@@ -118,18 +141,20 @@ class _Pass:
     def __next__(self) -> Any:
         if self._samples is None:
             self._samples = _read(self._dataset, self._stretch, self._epoch, self._position)
-        try:
-            sample = next(self._samples)
-        except StopIteration:
-            if self._counts_the_pass:
-                self._counts_the_pass = False
-                self._dataset._end_pass()
-            raise
+        if self._counts_the_pass:
+            self._counts_the_pass = False
+            self._dataset._begin_pass()
+        sample = next(self._samples)
         self._position += 1
         if isinstance(sample, Exception):  # raised here, so that the next sample can still be read
             raise sample
         transform = self._dataset._transform
-        return sample if transform is None else transform(sample)
+        try:
+            return sample if transform is None else transform(sample)
+        except StopIteration as error:  # which would end the epoch
+            raise RuntimeError(
+                "ShardDataset: the transform raised StopIteration; give its next() a default"
+            ) from error
 
     def _settings(self) -> dict[str, Any]:
         dataset = self._dataset

@@ -4,12 +4,15 @@ import io
 import json
 import math
 import re
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+
+from .._util.warn import warn
 
 MAX_DEPTH = 64
 MAX_SAMPLE_BYTES = (1 << 31) - (1 << 20)
@@ -26,6 +29,19 @@ _SAME_SIZE = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 Compress = bool | Mapping[str, bool]
 Path = tuple[Any, ...]
+
+
+_told: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+def _as_its_base(value: Any) -> Any:
+    """None unless it is a tensor, a mapping or a sequence by subclass."""
+    if isinstance(value, torch.Tensor):
+        holds_its_data = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        return value.as_subclass(torch.Tensor) if holds_its_data else None
+    if isinstance(value, Mapping):
+        return dict(value)
+    return next((base(value) for base in (tuple, list) if isinstance(value, base)), None)
 
 
 class _Encoder:
@@ -114,6 +130,12 @@ class _Encoder:
                 origin = {"module": kind.__module__, "name": kind.__name__, "fields": fields}
                 return {"$": "namedtuple", **origin, "items": items}
             return items if kind is list else {"$": "tuple", "items": items}
+        if (plain := _as_its_base(value)) is not None:
+            words = f"a {kind.__name__} will be read back as a plain {type(plain).__name__}"
+            if kind not in _told:
+                _told.add(kind)
+                warn(self.problem(path, words))
+            return self.encode(plain, path)
         fix = "a tensor, an array, bytes, a string, a number, or a dict, list or tuple of those"
         if kind.__module__.startswith("PIL."):
             fix = "the image file's bytes, and decode them in ShardDataset's transform"

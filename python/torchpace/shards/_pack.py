@@ -28,6 +28,7 @@ from ._layout import key_of
 from ._writer import Writer
 
 _SHUFFLE_BUFFER_BYTES = 512 << 20
+_BATCH_BYTES, _MOST_IN_A_BATCH = 4 << 20, 8  # that a worker hands over at once
 
 Members = list[tuple[str, bytes, bool]]
 _TRIAL_BYTES = 8 << 10
@@ -72,7 +73,14 @@ class _Packing(Dataset[Packed]):
 
     def __getitem__(self, position: int) -> Packed:
         index = int(self._order[position])
-        return _packed(members_of(self._dataset[index], index, self._compress), position)
+        try:
+            sample = self._dataset[index]
+        except StopIteration as error:  # which a DataLoader takes for the end
+            raise RuntimeError(
+                f"pack: sample {index}: the dataset raised StopIteration; fix that sample, or "
+                "leave it out with torch.utils.data.Subset"
+            ) from error
+        return _packed(members_of(sample, index, self._compress), position)
 
 
 def _from_map(
@@ -80,10 +88,17 @@ def _from_map(
 ) -> Iterator[Packed]:
     count = len(dataset)
     order = range(count) if seed is None else np.random.RandomState(seed).permutation(count)
+    largest = 0  # sample so far
+
+    def batches_of_positions() -> Iterator[range]:
+        position = start
+        while position < count:
+            size = min(max(_BATCH_BYTES // largest, 1), _MOST_IN_A_BATCH) if largest else 1
+            yield range(position, position := min(position + size, count))
+
     loader = DataLoader(
         _Packing(dataset, order, compress),
-        batch_size=8,
-        sampler=range(start, count),
+        batch_sampler=batches_of_positions(),  # type: ignore[arg-type]
         num_workers=workers,
         collate_fn=list,
         generator=torch.Generator().manual_seed(start),  # leaves the global generator alone
@@ -91,6 +106,7 @@ def _from_map(
     batches = iter(loader)
     try:
         for batch in batches:
+            largest = max(largest, *(max(len(each.tar), each.unpacked) for each in batch))
             yield from batch
     finally:  # an error's traceback would keep the workers alive
         torch_compat.stop_workers(batches)

@@ -1,6 +1,7 @@
 """Writes shards so that a pack that is killed can go on from its last whole one."""
 
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -52,6 +53,7 @@ class Writer:
         self._shards: list[dict[str, Any]] = []
         self._tar: BinaryIO | None = None
         self._in_shard = self._in_block = self._block_start = self._unpacked = 0
+        self._until_the_journal = 0  # bytes, so that it is never rewritten for less than its size
         try:
             with naming("pack", folder):
                 self._open()
@@ -63,11 +65,9 @@ class Writer:
     def _open(self) -> None:
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)
-        names = [name for name in os.listdir(folder) if not _OUR_PARTIAL.fullmatch(name)]
-        if MANIFEST in names or (names and JOURNAL not in names and names != [_RECORDS]):
-            what = "a finished pack" if MANIFEST in names else f"other files, such as {names[0]!r}"
-            raise FileExistsError(f"pack: {folder} holds {what}; pass a new or empty folder")
-        self._records = self._keep((folder / _RECORDS).open("ab"))
+        self._refuse_other_files()
+        # Closing any descriptor of this file would end the lock, so it is opened only here.
+        self._records = self._keep((folder / _RECORDS).open("a+b"))
         try:
             fcntl.lockf(self._records, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
@@ -76,7 +76,8 @@ class Writer:
             ) from None
         except OSError:  # a file system without locks
             pass
-        blocks = self._resume() if JOURNAL in names else 0
+        self._refuse_other_files()  # another process may have finished meanwhile
+        blocks = self._resume() if (folder / JOURNAL).exists() else 0
         self._write_journal(blocks)
         self._blocks = self._keep((folder / _BLOCKS).open("ab"))
         samples = sum(shard["samples"] for shard in self._shards)
@@ -87,6 +88,12 @@ class Writer:
             if file.seek(0, os.SEEK_END) < size:
                 raise ValueError(f"pack: {file.name} is too short to resume; empty the folder")
             file.seek(file.truncate(size))
+
+    def _refuse_other_files(self) -> None:
+        names = [name for name in os.listdir(self._folder) if not _OUR_PARTIAL.fullmatch(name)]
+        if MANIFEST in names or (names and JOURNAL not in names and names != [_RECORDS]):
+            what = "a finished pack" if MANIFEST in names else f"other files, such as {names[0]!r}"
+            raise FileExistsError(f"pack: {self._folder} holds {what}; pass a new or empty folder")
 
     def _keep(self, file: BinaryIO) -> BinaryIO:
         self._files.append(file)
@@ -116,7 +123,7 @@ class Writer:
     def _write_journal(self, blocks: int) -> None:
         fields = {"settings": self._settings, "blocks": blocks, "shards": self._shards}
         with replacing("pack", self._folder / JOURNAL) as file:
-            file.write(
+            self._until_the_journal = file.write(
                 json.dumps({"format": _JOURNAL_FORMAT, "version": VERSION, **fields}).encode()
             )
 
@@ -149,19 +156,24 @@ class Writer:
             _sync(file)
         name = shard_name(len(self._shards))
         self._shards.append({"name": name, "samples": self._in_shard, "bytes": tar.tell()})
+        self._until_the_journal -= tar.tell()
         tar.close()
         self._tar, self._in_shard = None, 0
-        self._write_journal(self._blocks.tell() // BLOCK.itemsize)
+        if self._until_the_journal <= 0:
+            self._write_journal(self._blocks.tell() // BLOCK.itemsize)
 
     def finish(self) -> None:
         folder = self._folder
         if self._tar is not None:
             self._end_shard(self._tar)
-        (folder / shard_name(len(self._shards))).unlink(missing_ok=True)  # of an earlier attempt
+        later = (folder / shard_name(number) for number in itertools.count(len(self._shards)))
+        for path in itertools.takewhile(Path.exists, later):  # of an earlier attempt
+            path.unlink()
         blocks = (folder / _BLOCKS).read_bytes()
-        with replacing("pack", folder / INDEX) as index, (folder / _RECORDS).open("rb") as records:
+        with replacing("pack", folder / INDEX) as index:
             index.write(blocks)
-            shutil.copyfileobj(records, index)
+            self._records.seek(0)
+            shutil.copyfileobj(self._records, index)
             _sync(index)
         with replacing("pack", folder / MANIFEST) as manifest:
             manifest.write(manifest_of(self._shards, blocks))
