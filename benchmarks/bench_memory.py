@@ -1,8 +1,8 @@
 """Memory, MFU and time by module.
 
-A cost is what a step's calls take longer with the feature, as a mean over 5,000 steps from a
-reset, so it includes the dense readings at the start. Before each step, 0.3 ms of other work makes
-the caches cold. MFU is counted as under `torchpace run`, for a
+A cost is what a step's calls take longer with the feature, as a mean. The first steps after a reset
+hold the dense readings of memory, and the first readings of the model's graph. Before each step,
+0.3 ms of other work makes the caches cold. MFU is counted as under `torchpace run`, for a
 transformer of 12 blocks. TraceML resets the peaks and reads two of them in each step.
 
 The host-bound step runs 100 modules of two operations each, forward and backward, and then 46 ms of
@@ -15,6 +15,7 @@ The formula is the PaLM paper's: 6 FLOPs for each weight and token, and 12 for e
 and pair of positions.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -38,19 +39,17 @@ TOKENS = torch.zeros(4, 32, dtype=torch.long)
 FILLER = torch.ones(1 << 19)
 
 
-def mean_cost(begin: Callable[[], Callable[[], object]]) -> Callable[[], float]:
-    def measure() -> float:
-        step, total = begin(), 0.0
-        for _ in range(STEPS):
-            end = time.perf_counter() + 3e-4
-            while time.perf_counter() < end:
-                FILLER.add_(1)
-            start = time.perf_counter()
-            step()
-            total += time.perf_counter() - start
-        return total / STEPS
-
-    return measure
+def mean_costs(begin: Callable[[], Callable[[], object]]) -> list[float]:
+    """Over the first steps, and over as many more."""
+    step, times = begin(), []
+    for _ in range(2 * STEPS):
+        end = time.perf_counter() + 3e-4
+        while time.perf_counter() < end:
+            FILLER.add_(1)
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return [statistics.fmean(times[:STEPS]), statistics.fmean(times[STEPS:])]
 
 
 def costs() -> None:
@@ -90,15 +89,21 @@ def costs() -> None:
     }
     if tracking := peer("traceml_ai.utils.step_memory"):
         ways["TraceML"] = traceml
-    times = interleaved({name: mean_cost(begin) for name, begin in ways.items()}, 7)
+    rounds = [{name: mean_costs(begin) for name, begin in ways.items()} for _ in range(5)]
     default_recorder.count_flops = None
-    added = {name: time - times["bare"] for name, time in times.items()}
-    theirs = f"TraceML's memory alone {show(added['TraceML'])}" if tracking else ""
-    for way, work in ("given", "`step(flops=)`"), ("counted", "MFU counted from the model"):
+    works = {"given": "`step(flops=)`", "counted": "MFU counted from the model"}
+    for (way, work), (half, which) in itertools.product(
+        works.items(), enumerate(["first", "next"])
+    ):
+        added = {
+            name: statistics.median(each[name][half] - each["bare"][half] for each in rounds)
+            for name in ways
+        }
         ours = added[way]
+        theirs = f"TraceML's memory alone {show(added['TraceML'])}" if tracking else ""
         ratio = f"{added['TraceML'] / ours:.0f} times cheaper" if tracking and ours > 0 else ""
-        row = show(ours), theirs, ratio, "under 5 us", ours < 5e-6
-        emit(f"Memory and {work}, in a mean step", *row, KIND)
+        row = show(max(ours, 0)), theirs, ratio, "under 5 us", ours < 5e-6
+        emit(f"Memory and {work}, in the {which} {STEPS:,} steps", *row, KIND)
 
 
 class Small(nn.Module):

@@ -6,7 +6,7 @@ files are on a local disk, in the page cache. The commands' times include Python
 Each fault is planted in DDP on gloo under `torchrun`, by `tests/scripts/faults.py`.
 It counts as named if `top` gives that rank, and no other, as hung, lost or the straggler.
 
-Publishing runs at its defaults for 100 s, beside a host-bound loop of 10 ms steps with 5 timers and
+Publishing runs at its defaults for 200 s, beside a host-bound loop of 10 ms steps with 5 timers and
 3 meters. Its cost is all CPU time of its threads, as if none of it overlapped with training, plus
 what the same timers and steps take longer while it is on. A stopwatch cannot resolve 0.1% here.
 """
@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from harness import emit, hold_the_gil, interleaved, seconds, show
 import jobs
 from torchpace._analysis.ranks.folder import job_in
 from torchpace._analysis.ranks.overview import overview_of
+from torchpace._metrics.registry import default
 from torchpace._render.top import screen
 
 HANGS = ("loader", "worker", "backward", "collective", "receive", "gil")
@@ -90,19 +92,25 @@ def faults() -> None:
     emit("Planted faults", right, "", ", ".join(map(str, wrong)), "all", not wrong)
 
 
-def step(ms: float) -> None:
+def step(ms: float, registry: Any = tp) -> None:
     for name in "data", "forward", "loss", "backward", "optimizer":
-        with tp.gpu_timer(name):
+        with registry.gpu_timer(name):
             hold_the_gil(ms / 5) if ms else None
     for name in "loss", "accuracy", "norm":
-        tp.meter(name).update(1.0)
-    tp.step(samples=32)
+        registry.meter(name).update(1.0)
+    registry.step(samples=32)
 
 
 def publishing() -> None:
-    def bare_steps() -> float:
-        steps = seconds(lambda: [step(0) for _ in range(20_000)], 20_000)
-        return interleaved({"": steps}, 9)[""]
+    def added_to_a_step() -> float:
+        """Beside a registry that does not publish."""
+        registries = {"ours": default, "bare": tp.Registry()}
+        steps = {
+            name: seconds(lambda each=each: [step(0, each) for _ in range(2000)], 2000)
+            for name, each in registries.items()
+        }
+        times = interleaved(steps, 45)
+        return max(times["ours"] - times["bare"], 0)
 
     def our_cpu_s() -> float:
         ours = [str(t.native_id) for t in threading.enumerate() if t.name == "torchpace-publish"]
@@ -112,17 +120,20 @@ def publishing() -> None:
             if task.name in ours or (task / "comm").read_text() == "torchpace-beat\n"
         )
 
-    before_s = bare_steps()
     tp.reset()
     with tempfile.TemporaryDirectory() as folder:
         tp.publish(folder)
-        for _ in range(10_000):
-            step(10)
-        threads_s = our_cpu_s() / 10_000
-        own_s = max(bare_steps() - before_s, 0)
-        cost = (threads_s + own_s) / 0.01
+        spent_s = [0.0]
+        for _ in range(2):
+            for _ in range(10_000):
+                step(10)
+            spent_s.append(our_cpu_s())
+        own_s = added_to_a_step()
+    for which, (before_s, after_s) in zip(("first", "next"), pairwise(spent_s), strict=True):
+        cost = ((threads_s := (after_s - before_s) / 10_000) + own_s) / 0.01
         parts = f"{show(own_s)} a step on the training thread, {show(threads_s)} on others"
-        emit("Publishing, on a 10 ms step", f"{cost:.3%}", "", parts, "under 0.1%", cost < 0.001)
+        work = f"Publishing, on a 10 ms step, in the {which} 100 s"
+        emit(work, f"{cost:.3%}", "", parts, "under 0.1%", cost < 0.001)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,13 @@ void bind_publish(py::module_& module) {
              const WithoutGil released;
              return self.flush(timeout_s);
            })
+      .def("rest",
+           [](Heartbeat& self, double timeout_s, double silence) {
+             const WithoutGil released;
+             return self.rest(timeout_s, silence);
+           })
+      .def("watch", &Heartbeat::watch)
+      .def("has_request", &Heartbeat::has_request)
       .def("stop", &Heartbeat::stop)
       .def("beat", [](const Heartbeat& self) { return py::bytes(self.beat()); })
       .def("silence", &Heartbeat::silence)

@@ -1,5 +1,7 @@
 #include "publish/heartbeat.h"
 
+#include <unistd.h>
+
 #include <chrono>
 #include <stdexcept>
 
@@ -82,6 +84,29 @@ void Heartbeat::stop() {
   const std::scoped_lock lock(mutex_);
   has_stopped_ = true;
   changed_.notify_all();
+  alerted_.notify_all();
+}
+
+void Heartbeat::watch(std::string path) {
+  const std::scoped_lock lock(mutex_);
+  watched_ = std::move(path);
+}
+
+bool Heartbeat::rest(double timeout_s, double silence) {
+  std::unique_lock lock(mutex_);
+  alerting_silence_ = silence;
+  // NOLINTNEXTLINE(bugprone-spuriously-wake-up-functions): the caller looks, and rests again
+  if (!has_stopped_) alerted_.wait_for(lock, std::chrono::duration<double>(timeout_s));
+  return !has_stopped_;
+}
+
+void Heartbeat::look_for_news() {
+  std::unique_lock lock(mutex_);
+  const std::string watched = watched_;
+  if (silence() > alerting_silence_) alerted_.notify_all();
+  lock.unlock();
+  has_request_ = !watched.empty() && access(watched.c_str(), F_OK) == 0;
+  if (has_request_) alerted_.notify_all();
 }
 
 Ns Heartbeat::silent_for(const Pulse::Reading& pulse) const {
@@ -159,6 +184,7 @@ void Heartbeat::write() {
     error = failure.code().message();
   }
   lock.lock();
+  if (error != error_) alerted_.notify_all();
   error_ = std::move(error);
   writing_since_.reset();
   written_ = wanted;
@@ -182,6 +208,7 @@ void Heartbeat::run() try {
       due = now() + every_;
       write();
     }
+    look_for_news();
   }
 } catch (const std::exception& failure) {
   const std::scoped_lock lock(mutex_);

@@ -9,7 +9,8 @@
 
 namespace torchpace::publish {
 
-// Each member may be called on any thread, but none in a forked child. Only `flush` waits.
+// Each member may be called on any thread, but none in a forked child. Only `flush` and `rest`
+// wait.
 class Heartbeat {
  public:
   static std::shared_ptr<Heartbeat> start(std::shared_ptr<metrics::Pulse> pulse, double every_s,
@@ -20,6 +21,12 @@ class Heartbeat {
   // False where the latest `set` is not written in that time.
   bool flush(double timeout_s);
   void stop();
+  // The file whose existence is a request.
+  void watch(std::string path);
+  bool has_request() const { return has_request_; }
+  // Waits for that time, or until there is a request, a new problem, or that much silence. Python
+  // then need not wake in order to look. False, at once, after `stop`.
+  bool rest(double timeout_s, double silence);
 
   std::string beat() const;
   // How long the training thread has shown no progress, as a share of what counts as a hang.
@@ -30,6 +37,7 @@ class Heartbeat {
  private:
   void run();
   void look_for_progress();
+  void look_for_news();
   void write();
   Ns silent_for(const metrics::Pulse::Reading& pulse) const;
   Ns limit(const metrics::Pulse::Reading& pulse) const;
@@ -40,6 +48,7 @@ class Heartbeat {
   Ns began_ = now();
   std::atomic<Ns> seen_working_ = 0;  // though no timer or step has shown it
   std::atomic<int64_t> attempt_ = 1;
+  std::atomic<bool> has_request_ = false;
 
   // The thread's own:
   std::string written_path_;
@@ -48,7 +57,9 @@ class Heartbeat {
 
   mutable std::mutex mutex_;  // of the rest
   std::condition_variable changed_;
-  std::string path_, rest_, error_;
+  std::condition_variable alerted_;
+  std::string path_, rest_, error_, watched_;
+  double alerting_silence_ = 1;
   uint64_t wanted_ = 0, written_ = 0;
   std::optional<Ns> writing_since_;
   bool has_stopped_ = false;

@@ -245,3 +245,13 @@ def test_a_loader_inside_a_dataset_is_part_of_its_fetch():
 
     found = train(DataLoader(Samples(nested, 20), num_workers=1)).loader
     assert found.num_workers == 1 and sum(found.stages.values()) > 6
+
+
+def test_a_reset_inside_an_epoch_asks_no_loader_for_its_length():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(40))
+
+    for index, _ in enumerate(tp.watch(DataLoader(Stream()))):
+        tp.step() if index else tp.reset()
+    assert tp.report().steps == 39

@@ -1,6 +1,6 @@
 """A rank's side of `torchpace capture`.
 
-A thread looks for requests and writes the answers, so training never touches the shared folder.
+A thread reads a request and writes the answers, so training never touches the shared folder.
 The profiler itself starts and stops between two steps, on the thread that makes them.
 """
 
@@ -169,37 +169,42 @@ class Listener:
         )
         self._seen: str | None = None  # the latest request's name
         self._capture: _Capture | None = None
+        self._awaits_the_end = False  # of that
         self._observers = default_recorder.observers
-        self._thread = threading.Thread(target=self._run, name="torchpace-capture", daemon=True)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+
+    @harmless("a request for a capture is not answered")
+    def wake(self) -> None:
+        """There is a request."""
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._run, name="torchpace-capture", daemon=True)
+            self._thread.start()
 
     def stop(self) -> None:
-        if self._capture is not None and not self._capture.is_over:
-            if self._capture.thread in (None, threading.get_ident()):
-                self._capture.give_up(Answer(FAILED, "the job has ended"))
-            self._replies.put(None)
-            self._thread.join(_LOOKS_EVERY_S)
+        capture = self._capture
+        if capture and not capture.is_over and capture.thread in (None, threading.get_ident()):
+            capture.give_up(Answer(FAILED, "the job has ended"))
         self._replies.put(None)
+        if self._thread is not None:
+            self._thread.join(_LOOKS_EVERY_S)
 
     def _run(self) -> None:
         """An error here is for the command to tell of, once its time is up."""
-        while True:
+        with contextlib.suppress(OSError, ValueError):
+            self._look()
+        while self._awaits_the_end:
             try:
                 if (reply := self._replies.get(timeout=_LOOKS_EVERY_S)) is None:
                     return
-                self._answer(*reply)
             except queue.Empty:
-                with contextlib.suppress(OSError, ValueError):
-                    self._look()
+                if self._capture and self._observers is not default_recorder.observers:
+                    self._hand_over(self._capture)  # after a reset
+                continue
+            self._awaits_the_end = reply[1].state == STARTED
+            self._answer(*reply)
 
     def _look(self) -> None:
-        if self._capture is not None and not self._capture.is_over:
-            if self._observers is not default_recorder.observers:  # after a reset
-                self._hand_over(self._capture)
-            return
-        if not os.path.exists(path := os.path.join(self._folder, captures.REQUEST)):
-            return
-        request = captures.read(Path(path), Request)
+        request = captures.read(path := Path(self._folder, captures.REQUEST), Request)
         if request is None or request.name == self._seen:
             return
         self._seen = request.name
@@ -208,6 +213,7 @@ class Listener:
             self._capture = _Capture(
                 request, lambda a, trace: self._replies.put((request, a, trace))
             )
+            self._awaits_the_end = True
             self._hand_over(self._capture)
 
     def _hand_over(self, capture: _Capture) -> None:

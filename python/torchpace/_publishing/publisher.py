@@ -8,6 +8,7 @@ import threading
 import time
 from dataclasses import replace
 
+from .._analysis.ranks.captures import REQUEST
 from .._analysis.ranks.folder import file_name, read_folder
 from .._analysis.ranks.record import DONE, Job, Record, Results, Status, line_of, parse
 from .._analysis.ranks.states import (
@@ -32,6 +33,7 @@ from .collectives import last_collective
 from .store import StoreBoard
 
 _LONGEST_TICK_S = 1.0
+_LONGEST_REST_S = 10.0
 _IN_TIME = 0.9  # of `every_s`, which leaves the rest for making and writing
 _DIAGNOSING_S = 0.002  # of CPU time, for each state; one diagnosis may use that of several
 _SUSPICIOUS = 0.5  # of the silence that is a hang
@@ -75,13 +77,14 @@ class Publisher:
         self._heartbeat: native.Heartbeat = native.Heartbeat(
             default_recorder.core, every_s, hang_after_s
         )
+        self._listener: Listener | None = None
+        if folder is not None:
+            self._listener = harmless("captures are not taken")(Listener)(folder)
+            self._heartbeat.watch(os.fsencode(os.path.join(folder, REQUEST)))
         self._thread = threading.Thread(target=self._run, name="torchpace-publish", daemon=True)
         self._thread.start()
         _running.append(self)
         process.at_exit(_finish_all)
-        self._listener = (
-            None if folder is None else harmless("captures are not taken")(Listener)(folder)
-        )
 
     def _stop_listening(self) -> None:
         listener, self._listener = self._listener, None
@@ -99,7 +102,11 @@ class Publisher:
                 self._announce_a_hang()
                 reading_due = now + _PATIENCE * (time.monotonic() - now)
             self._warn_of_writes()
-            self._stopped.wait(min(self._tick_s, max(due - time.monotonic(), 0)))
+            if (listener := self._listener) is not None and self._heartbeat.has_request():
+                listener.wake()
+            left_s = min(max(due - time.monotonic(), 0), _LONGEST_REST_S)
+            if is_silent or not self._is_sure or not self._heartbeat.rest(left_s, _SUSPICIOUS):
+                self._stopped.wait(min(self._tick_s, left_s))
 
     def _has_a_new_name(self) -> bool:
         is_sure = self._is_sure or ranks.has_group() or default_recorder.core.steps > 0

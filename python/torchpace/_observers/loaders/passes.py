@@ -129,7 +129,8 @@ class Followers:
         self.all, self._passes = weakref.WeakSet(), weakref.WeakKeyDictionary()
 
     def open_passes(self) -> list[Pass]:
-        return [each for key in self._passes.keyrefs() if (each := self._passes.get(key() or self))]
+        iterators = [each for key in self._passes.keyrefs() if (each := key()) is not None]
+        return [self._passes[each] for each in iterators]
 
     @harmless(LOSS)
     def prepare(self, loader: Any) -> Pass | None:
