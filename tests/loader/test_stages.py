@@ -35,7 +35,7 @@ def lasts(ms):
 
 @pytest.mark.parametrize("options", STARTS, ids=str)
 def test_transforms_timers_and_collating_are_stages(options):
-    dataset = Samples(Compose([Crop(5), Compose([Blur(20)]), timed]), 24)
+    dataset = Samples(Compose([Crop(5), Compose([Blur(20)]), timed]), 40)
     report = train(DataLoader(dataset, 2, collate_fn=slow_collate, **options))
     stages = report.loader.stages
     expected = {"Crop": 10, "Blur": 40, "augment": 20, "collating": 20}

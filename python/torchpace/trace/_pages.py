@@ -43,10 +43,8 @@ def _causes(found: _Values) -> _Table:
     gains = [cause for cause, ms in what_if.items() if ms < 0.995 * what_if["compute"]]
     rows = [["cause", "idle ms", "of step", "step ms without it"]]
     for cause in dict.fromkeys([*idle, *gains]):
-        ms = idle.get(cause, 0.0)
-        rows.append(
-            [cause, milliseconds(ms), f"{ms / step_ms:.1%}", milliseconds(what_if.get(cause))]
-        )
+        share = f"{idle[cause] / step_ms:.1%}" if cause in idle else "-"
+        rows.append([cause, milliseconds(idle.get(cause)), share, milliseconds(what_if.get(cause))])
     parts = {"computing": step_ms - found["idle_ms"], **idle}
     after = {f"without {cause}": what_if[cause] for cause in sorted(gains, key=what_if.get)}
     return _Table(
