@@ -2,8 +2,9 @@
 
 A cost is what a step's calls take longer with the feature, as a mean. The first steps after a reset
 hold the dense readings of memory, and the first readings of the model's graph. Before each step,
-0.3 ms of other work makes the caches cold. MFU is counted as under `torchpace run`, for a
-transformer of 12 blocks. TraceML resets the peaks and reads two of them in each step.
+0.3 ms of other work makes the caches cold, and the ways take turns step by step. MFU is counted as
+under `torchpace run`, for a transformer of 12 blocks whose input has one shape. TraceML resets the
+peaks and reads two of them in each step.
 
 The host-bound step runs 100 modules of two operations each, forward and backward, and then 46 ms of
 Python. Rounds of 200 steps take turns, and each begins with a new call of `time_modules`. The
@@ -16,10 +17,10 @@ and pair of positions.
 """
 
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 from harness import emit, hold_the_gil, interleaved, peer, show, use_gpu
 
@@ -32,65 +33,70 @@ import torchpace as tp  # noqa: E402
 from helpers import as_under_run  # noqa: E402
 from models import Transformer  # noqa: E402
 from torchpace._auto.flops.counter import FlopCounter  # noqa: E402
-from torchpace._metrics.registry import default_recorder  # noqa: E402
+from torchpace._metrics.registry import recorder_of  # noqa: E402
 
 STEPS = 5000
 TOKENS = torch.zeros(4, 32, dtype=torch.long)
 FILLER = torch.ones(1 << 19)
 
 
-def mean_costs(begin: Callable[[], Callable[[], object]]) -> list[float]:
-    """Over the first steps, and over as many more."""
-    step, times = begin(), []
+def mean_costs(steps: dict[str, Callable[[], object]]) -> dict[str, list[float]]:
+    """Over the first steps, and over as many more. The ways take turns in each step."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    order, rng = list(steps), random.Random(0)
     for _ in range(2 * STEPS):
-        end = time.perf_counter() + 3e-4
-        while time.perf_counter() < end:
-            FILLER.add_(1)
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return [statistics.fmean(times[:STEPS]), statistics.fmean(times[STEPS:])]
+        rng.shuffle(order)
+        for name in order:
+            end = time.perf_counter() + 3e-4
+            while time.perf_counter() < end:
+                FILLER.add_(1)
+            step, start = steps[name], time.perf_counter()
+            step()
+            times[name].append(time.perf_counter() - start)
+    return {n: [statistics.fmean(t[:STEPS]), statistics.fmean(t[STEPS:])] for n, t in times.items()}
 
 
 def costs() -> None:
     model, held = Transformer(layers=12), torch.ones(1, device="cuda")
     loss = model(TOKENS).sum()
+    tp.reset(sample=False, peak_flops=1e12)
 
-    def steps(reads_memory: bool, counts: bool) -> Callable[[], object]:
-        tp.reset(sample=False, peak_flops=1e12)
-        default_recorder.memory.after_step = (  # type: ignore[union-attr]
-            default_recorder.memory.after_step if reads_memory else lambda: None
-        )
-        counter = FlopCounter()
-        default_recorder.count_flops = counter.take if counts else None
+    def registry_that(reads_memory: bool) -> tp.Registry:
+        registry = tp.Registry(sample=False)
+        if not reads_memory:
+            recorder_of(registry).memory.after_step = lambda: None  # type: ignore[union-attr]
+        return registry
+
+    def bare() -> Callable[[], object]:
+        step = registry_that(reads_memory=False).step
+        return lambda: step(samples=1)
+
+    def given() -> Callable[[], object]:
+        step = registry_that(reads_memory=True).step
+        return lambda: step(samples=1, flops=1e9)
+
+    def counted() -> Callable[[], object]:
+        registry, counter = registry_that(reads_memory=True), FlopCounter()
+        recorder_of(registry).count_flops, end_step = counter.take, registry.step
 
         def step() -> None:
-            if counts and counter.is_on:
+            if counter.is_on:
                 counter.before_forward((model, TOKENS), {})
                 counter.before_backward(loss, False)
-            tp.step(samples=1)
+            end_step(samples=1)
 
         return step
 
-    def given() -> Callable[[], object]:
-        steps(True, False)
-        return lambda: tp.step(samples=1, flops=1e9)
-
     def traceml() -> Callable[[], object]:
-        step, events = steps(False, False), peer("traceml_ai.instrumentation.step_events")
+        step, events = bare(), peer("traceml_ai.instrumentation.step_events")
         tracker = tracking.StepMemoryTracker(nn.Linear(1, 1, device=held.device))
         events.begin_step_capture()
         return lambda: (tracker.reset(), step(), tracker.record())
 
-    ways: dict[str, Any] = {
-        "bare": lambda: steps(False, False),
-        "given": given,
-        "counted": lambda: steps(True, True),
-    }
+    ways = {"bare": bare, "given": given, "counted": counted}
     if tracking := peer("traceml_ai.utils.step_memory"):
         ways["TraceML"] = traceml
-    rounds = [{name: mean_costs(begin) for name, begin in ways.items()} for _ in range(5)]
-    default_recorder.count_flops = None
+    rounds = [mean_costs({name: begin() for name, begin in ways.items()}) for _ in range(5)]
     works = {"given": "`step(flops=)`", "counted": "MFU counted from the model"}
     for (way, work), (half, which) in itertools.product(
         works.items(), enumerate(["first", "next"])
@@ -129,7 +135,7 @@ def modules() -> None:
         def measure() -> float:
             tp.reset(sample=True)
             remove, times = install(), []
-            for _ in range(200):
+            for _ in range(20 if install is ways["hooks"] else 200):
                 start = time.perf_counter()
                 model(x).sum().backward()
                 tp.step()
@@ -142,12 +148,18 @@ def modules() -> None:
 
     ways = {
         "bare": lambda: tuple,
+        "control": lambda: tuple,
         "ours": lambda: tp.time_modules(model).remove,
         "hooks": lambda: with_hooks(model),
     }
     times = interleaved({name: step_s(install) for name, install in ways.items()}, 3)
-    ours, hooks = ((times[name] - times["bare"]) / 0.05 for name in ("ours", "hooks"))
-    row = f"{ours:+.2%}", f"hooks in each step {hooks:+.1%}", f"{hooks / ours:.0f} times cheaper"
+    added = {name: f"{(time - times['bare']) / 0.05:+.2%}" for name, time in times.items()}
+    ours = (times["ours"] - times["bare"]) / 0.05
+    row = (
+        added["ours"],
+        f"hooks in each step {added['hooks']}",
+        f"the bare step again {added['control']}",
+    )
     emit("100 modules in a host-bound 50 ms step", *row, "under 2%", ours < 0.02, KIND)
 
 

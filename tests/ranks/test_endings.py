@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 import torchpace as tp
-from helpers import ON_THE_CPU, python, read_tensorboard, torchrun
+from helpers import ON_THE_CPU, python, read_tensorboard, script, torchrun
 
 pytestmark = pytest.mark.slow
 RUN = ("-m", "torchpace", "run", "--save=out.json")
@@ -173,3 +173,19 @@ def test_lightnings_ranks_are_timed_and_merged(tmp_path, words, strategy, callba
     assert done.stderr.count("all 2 ranks") == 1 and saved(tmp_path).steps == 20
     assert done.stdout.count("report None 40") == reports
     assert "publish" not in callback or tp.Report.load(tmp_path / "job").steps == 20
+
+
+def test_a_signal_that_stops_training_inside_our_locks_leaves_the_report(tmp_path):
+    source = """
+    from torchpace._metrics.registry import default_recorder as recorder
+    tp.publish(sys.argv[1])
+    for _ in range(7):
+        tp.step()
+    with recorder.loaders._lock, recorder.sinks._lock:
+        os.kill(os.getpid(), 15)
+        while True:
+            pass
+    """
+    script(source, tmp_path, code=-15)
+    report = tp.Report.load(tmp_path)
+    assert report.steps == 7 and "rank 0 ended with SIGTERM" in report.notes

@@ -1,6 +1,7 @@
 """`torchpace report` and `torchpace compare`."""
 
 import argparse
+import gc
 import json
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 def _report(args: argparse.Namespace) -> int:
     from .._values.report import Report
 
+    gc.disable()  # it would search a thousand ranks' values again and again
     report = Report.load(args.report)
     page = Path(str(args.report).removesuffix(".gz"))
     page = args.output or (page / "report.html" if page.is_dir() else page.with_suffix(".html"))

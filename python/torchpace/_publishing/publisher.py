@@ -35,7 +35,7 @@ from .store import StoreBoard
 _LONGEST_TICK_S = 1.0
 _LONGEST_REST_S = 10.0
 _IN_TIME = 0.9  # of `every_s`, which leaves the rest for making and writing
-_DIAGNOSING_S = 0.002  # of CPU time, for each state; one diagnosis may use that of several
+_DIAGNOSING_S = 0.001  # of CPU time, for each state; one diagnosis may use that of several
 _SUSPICIOUS = 0.5  # of the silence that is a hang
 _WRITE_TIMEOUT_S = 5.0
 _GPU_TIMEOUT_S = 10.0

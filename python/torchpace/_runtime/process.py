@@ -17,9 +17,26 @@ from pathlib import Path
 import wrapt
 
 _PATIENCE_S = 5.0
+_HELD_FOR_GOOD_S = 0.5
 
 _fork_guards: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 _held = threading.local()
+
+
+class ReportLock:
+    """For what a report needs. A fatal signal may stop its holder, the main thread, for good."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire(timeout=_HELD_FOR_GOOD_S)
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self._lock.release()
+        except RuntimeError:  # it was never ours
+            return
 
 
 def when_imported(module: str, callback: Callable[[], object]) -> None:

@@ -38,7 +38,7 @@ class Dispatcher:
     def __init__(self, core: native.Registry, extra_cells: Callable[[], ExtraCells | None]) -> None:
         """`extra_cells` is a weak reference."""
         self._core, self._extra_cells = core, extra_cells
-        self._lock = threading.RLock()
+        self._lock = process.ReportLock()
         self._is_delivering = False
         self._threads: list[SinkThread] = []
         self.has_resumed = False
@@ -125,7 +125,7 @@ def _flush_at_exit() -> None:
 
 def _forget_sinks() -> None:
     for dispatcher in list(_with_sinks):
-        dispatcher._lock, dispatcher._is_delivering = threading.RLock(), False
+        dispatcher._lock, dispatcher._is_delivering = process.ReportLock(), False
         dispatcher._set_threads([])
 
 

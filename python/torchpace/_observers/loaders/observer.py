@@ -1,7 +1,6 @@
 """Finds which loader feeds a registry's steps, and adds up what that one has done."""
 
 import statistics
-import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from ..._analysis.loader.work import stages_of
 from ..._analysis.recording import LoaderFacts
 from ..._runtime import torch_compat
+from ..._runtime.process import ReportLock
 from .passes import Pass, Totals, followers, install
 
 _MOST_LOADERS = 16
@@ -44,7 +44,7 @@ class LoaderObserver:
 
     def __init__(self) -> None:
         install()
-        self._lock = threading.RLock()  # any thread may begin a pass
+        self._lock = ReportLock()  # any thread may begin a pass
         self._loaders: dict[object, _Loader] = {}
         self._passes: dict[Pass, Totals] = {}  # with what each had done before this began
         self._positions: dict[Pass, int | None] | None = None  # before the step that is watched
