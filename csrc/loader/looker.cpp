@@ -14,7 +14,7 @@ namespace {
 // The interval grows with the looks so far, and with what a look costs on this machine.
 constexpr Ns kShortestInterval = 500'000;
 constexpr Ns kLongestInterval = 16'000'000;
-constexpr Ns kGrowth = 250;  // for each look
+constexpr Ns kGrowth = 250;            // for each look
 constexpr Ns kIntervalsPerCost = 150;  // so this thread takes 0.7% of a core
 constexpr Ns kUsualCost = 20'000;
 constexpr Ns kSmoothing = 64;  // looks
