@@ -1,15 +1,25 @@
 """Shards.
 
-Samples are a 20 kB array and a label, shuffled, in batches of 64; each figure is a whole epoch,
-start-up included. Modelled storage adds 2 ms to each open and read and caps all readers together at
-110 MB/s, through `benchmarks/slow_storage.cpp`; the share of the cap counts the samples' own bytes.
-"Random" arrays do not compress; "smooth" ones shrink about threefold. From the page cache no reader
-has workers or batches, and each decodes to arrays. Mixing packs 200,000 samples of 4 kB, sorted
-into 100 classes, and counts the distinct classes in a batch of 256; a full shuffle gives 92.4.
+A sample is an array and a label. Every figure is a whole shuffled epoch, start-up included, with
+checksums on. "Random" arrays do not compress; "smooth" ones shrink about threefold.
+
+From the page cache no reader has workers or batches, and each decodes to arrays. litdata reads its
+own format, uncompressed. webdataset reads our tars.
+
+Modelled storage adds 2 ms to each open and read and caps all readers together at 110 MB/s, through
+`benchmarks/slow_storage.cpp`. The share of that cap counts the samples' own bytes. The object store
+is moto's S3 server on loopback, behind a link that adds 30 ms to each request and is capped at
+50 MB/s. The share of that cap counts the tars' bytes. The server shares the reader's cores.
+
+Mixing packs 200,000 samples of 4 kB, sorted into 100 classes, and counts the distinct classes in a
+batch of 256; a full shuffle gives 92.4.
 """
 
+import contextlib
 import io
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,7 +32,8 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 import slow_storage
-from harness import ROOT, emit, interleaved, listed, peer, seconds
+from harness import ROOT, Paired, emit, interleaved, listed, peer, seconds
+from object_store import ObjectStore
 from torchpace import shards
 
 SIZE, COUNT = 20_000, 30_000
@@ -71,36 +82,58 @@ def on_slow_storage(folder: Path) -> None:
     emit("20 kB samples, 2 workers", *row, result, "at least 8, and 85%", met, "modelled")
 
 
-def from_the_page_cache(folder: Path, kind: str, dataset: Made) -> None:
+def from_the_page_cache(
+    folder: Path, work: str, dataset: Made, least: float | None, compress: bool = False
+) -> None:
     def epoch(samples: Iterable[Any]) -> Any:
         return seconds(lambda: sum(1 for _ in samples), len(dataset))
 
-    contenders = {"ours": epoch(shards.ShardDataset(folder / kind))}
-    if webdataset := peer("webdataset"):
-        tars = sorted(map(str, (folder / kind).glob("*.tar")))
-        contenders["webdataset"] = epoch(
-            webdataset.WebDataset(tars, shardshuffle=10).shuffle(1000).decode()
-        )
+    shards.pack(dataset, folder / "ours", **{"compress": True} if compress else {})
+    (ours := shards.ShardDataset(folder / "ours")).set_epoch(0)
+    contenders, slow = {"ours": epoch(ours)}, {}
     if litdata := peer("litdata"):
-        cache = litdata.streaming.Cache(str(folder / f"{kind}-litdata"), chunk_bytes="64MB")
+        cache = litdata.streaming.Cache(str(folder / "litdata"), chunk_bytes="64MB")
         for index in range(len(dataset)):
             cache[index] = dataset[index]
         cache.done()
         cache.merge()
-        own = litdata.StreamingDataset(str(folder / f"{kind}-litdata"), shuffle=True)
-        contenders["litdata (its own format, uncompressed)"] = epoch(own)
-    rates = {name: 1 / each for name, each in interleaved(contenders, 3).items()}
-    ours = rates.pop("ours")
-    gain = ours / rates.get("webdataset", float("nan"))
-    row = rate(ours), listed(rates, rate), f"{gain:.1f} times webdataset", "at least 3", gain >= 3
-    emit(f"From the page cache, {kind} arrays", *row)
+        contenders["litdata"] = epoch(
+            litdata.StreamingDataset(str(folder / "litdata"), shuffle=True)
+        )
+    os.sync()
+    if webdataset := peer("webdataset"):
+        tars = sorted(map(str, (folder / "ours").glob("*.tar")))
+        theirs = webdataset.WebDataset(tars, shardshuffle=10).shuffle(1000).decode()
+        slow["webdataset"] = epoch(theirs)()
+    rounds = Paired(contenders, 9, twice="ours")
+    rates = {name: 1 / each for name, each in (rounds.medians | slow).items()}
+    mine, gain = rates.pop("ours"), rounds.ratio("litdata" if litdata else "ours", "ours")
+    result = f"{gain.times()} times litdata; control {rounds.control.times()}"
+    target = "3 times webdataset" + (f", {least:g} times litdata" if least else "")
+    met = gain.median >= (least or 0) and mine >= 3 * rates.get("webdataset", 0)
+    emit(f"From the page cache: {work}", rate(mine), listed(rates, rate), result, target, met)
+    shutil.rmtree(folder)
+
+
+def from_an_object_store(folder: Path) -> None:
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    shards.pack(Made(COUNT), folder, shard_bytes=8 << 20)  # moto reads all of a file for any range
+    size = sum(path.stat().st_size for path in folder.glob("*.tar"))
+    with contextlib.closing(ObjectStore()) as store:
+        dataset = shards.ShardDataset(store.upload(folder, "made"), storage_options=store.options)
+        dataset.set_epoch(0)
+        for workers in (0, 2):
+            loader = DataLoader(dataset, 64, num_workers=workers)
+            with store.link(latency_s=0.03, bytes_per_s=50e6):
+                took = seconds(lambda loader=loader: sum(1 for _ in loader))()
+            share = size / took / 50e6
+            row = rate(COUNT / took), "", f"{share:.1%} of the cap", "at least 90%", share >= 0.9
+            emit(f"20 kB samples from S3, {workers} workers", *row, "modelled")
 
 
 def mixing(folder: Path) -> None:
     for shuffle in (False, True):
-        shards.pack(
-            Made(200_000, 4000), folder / f"sorted{shuffle}", shuffle=shuffle, compress=False
-        )
+        shards.pack(Made(200_000, 4000), folder / f"sorted{shuffle}", shuffle=shuffle)
         labels = np.array(
             [sample["y"] for sample in shards.ShardDataset(folder / f"sorted{shuffle}")]
         )
@@ -124,14 +157,20 @@ def main() -> None:
         (folder / "files").mkdir()
         for index in range(2000):
             np.save(folder / "files" / f"{index}.npy", Made(2000)[index]["x"])
-        datasets = {"random": Made(COUNT), "smooth": Made(COUNT // 3, levels=16)}
-        for kind, dataset in datasets.items():
-            shards.pack(dataset, folder / kind)
+        shards.pack(Made(COUNT), folder / "random")
         subprocess.run(
             [sys.executable, __file__, folder], env=slow_storage.environment(folder), check=True
         )
-        for kind, dataset in datasets.items():
-            from_the_page_cache(folder, kind, dataset)
+        from_an_object_store(folder / "remote")
+        smooth = Made(COUNT // 2, levels=16)
+        for row in (
+            ("3 kB, random", Made(2 * COUNT, 3000), 1.5),
+            ("20 kB, random", Made(COUNT), 1),
+            ("500 kB, random", Made(2000, 500_000), 1),
+            ("20 kB, smooth", smooth, 0.7),
+            ("20 kB, smooth, `compress=True`", smooth, None, True),
+        ):
+            from_the_page_cache(folder / "cached", *row)
         mixing(folder)
         training_loop(folder)
 

@@ -3,6 +3,8 @@
 import dataclasses
 import importlib
 import json
+import math
+import random
 import statistics
 import sys
 import time
@@ -57,6 +59,45 @@ def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> dict
         for name, measure in contenders.items():
             samples[name].append(measure())
     return {name: statistics.median(values[1:]) for name, values in samples.items()}
+
+
+@dataclasses.dataclass
+class Ratio:
+    """The median over rounds, and its 95% interval by the sign test."""
+
+    median: float
+    low: float
+    high: float
+
+    def times(self, digits: int = 2) -> str:
+        return f"{self.median:.{digits}f} ({self.low:.{digits}f} to {self.high:.{digits}f})"
+
+    def extra(self) -> str:
+        return f"{self.median - 1:+.2%} ({self.low - 1:+.2%} to {self.high - 1:+.2%})"
+
+
+class Paired:
+    """Rounds in which each contender has one turn, in a random order, after one to warm up.
+
+    The contender `twice` has a second turn, as a control: its ratio to itself is pure noise.
+    """
+
+    def __init__(self, contenders: dict[str, Callable[[], float]], rounds: int, twice: str) -> None:
+        turns, rng = [*contenders.items(), ("control", contenders[twice])], random.Random(0)
+        self._samples: dict[str, list[float]] = {name: [] for name, _ in turns}
+        for _ in range(rounds + 1):
+            for name, measure in rng.sample(turns, len(turns)):
+                self._samples[name].append(measure())
+        self.medians = {name: statistics.median(self._samples[name][1:]) for name in contenders}
+        self.control = self.ratio("control", twice)
+
+    def ratio(self, name: str, to: str) -> Ratio:
+        pairs = zip(self._samples[name][1:], self._samples[to][1:], strict=True)
+        ratios = sorted(a / b for a, b in pairs)
+        count, outside = len(ratios), 0
+        while sum(math.comb(count, k) for k in range(outside + 2)) <= 0.025 * 2**count:
+            outside += 1
+        return Ratio(statistics.median(ratios), ratios[outside], ratios[-1 - outside])
 
 
 def seconds(work: Callable[[], object], per: float = 1) -> Callable[[], float]:

@@ -22,6 +22,10 @@ INTRODUCTION = """# Benchmarks
 process or run, in turns, and each figure is a median unless its method says otherwise. On a shared
 virtual machine, costs of microseconds between two steps vary up to threefold from hour to hour.
 
+A result with a range in brackets is the median of the ratios within rounds, and its 95% interval.
+The turns of each round come in a random order. The *control* is the same ratio for two turns of
+identical code, so it shows the noise.
+
 | Kind | Meaning |
 | --- | --- |
 | real | Measured on the CPU named in the section, or on the GPU named in the row. |

@@ -12,8 +12,7 @@
 namespace torchpace::shards {
 namespace {
 
-constexpr uint64_t kRecordBytes = 8;
-constexpr uint64_t kSmallestSample = 1024;  // a header, and the JSON member's one record
+constexpr uint64_t kSmallestSample = 512;  // the header of an empty file
 
 class File {
  public:
@@ -47,12 +46,6 @@ class File {
   int descriptor_;
 };
 
-uint32_t little_endian(std::string_view bytes, size_t at) {
-  uint32_t value = 0;
-  for (size_t i = 4; i-- > 0;) value = value << 8 | static_cast<uint8_t>(bytes[at + i]);
-  return value;
-}
-
 void load(Block& block, const File& index, Bytes& buffer) {
   if (block.count > block.size / kSmallestSample ||
       uint64_t{block.first_wanted} + block.wanted > block.count) {
@@ -62,7 +55,7 @@ void load(Block& block, const File& index, Bytes& buffer) {
   const std::string_view records =
       index.read(block.records_offset, block.count * kRecordBytes, record_buffer);
   if (records.size() != block.count * kRecordBytes) throw Damage("the index is truncated");
-  const auto size_of = [&](uint32_t i) { return little_endian(records, i * kRecordBytes); };
+  const auto size_of = [&](uint32_t i) { return size_in(records, i); };
   uint64_t before = 0, wanted = 0, total = 0;
   for (uint32_t i = 0; i < block.count; ++i) {
     total += size_of(i);
@@ -71,22 +64,8 @@ void load(Block& block, const File& index, Bytes& buffer) {
   }
   if (total != block.size) throw Damage("the sizes in the index do not add up");
 
-  std::string_view bytes = File(block.shard).read(block.offset + before, wanted, buffer);
-  uint64_t budget = block.unpacked_size;
-  for (uint32_t i = block.first_wanted; i < block.first_wanted + block.wanted; ++i) {
-    Block::Sample& sample = block.samples.emplace_back();
-    const std::string_view own = bytes.substr(0, size_of(i));
-    bytes.remove_prefix(own.size());
-    try {
-      if (own.size() < size_of(i)) throw Damage("the shard is truncated");
-      if (checksum(own) != little_endian(records, i * kRecordBytes + 4)) {
-        throw Damage("its bytes do not match the checksum in the index");
-      }
-      sample.members = read_members(own, budget);
-    } catch (const Damage& damage) {
-      sample.error = damage.what();
-    }
-  }
+  block.unpack(records.substr(block.first_wanted * kRecordBytes, block.wanted * kRecordBytes),
+               File(block.shard).read(block.offset + before, wanted, buffer));
 }
 
 }  // namespace

@@ -2,38 +2,15 @@
 
 #include <unistd.h>
 
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <thread>
 
-#include "shards/tar.h"
+#include "shards/block.h"
 
 namespace torchpace::shards {
-
-// A run of samples that is read in one go. Every number may come from a damaged index.
-struct Block {
-  std::string shard;
-  uint64_t offset = 0;
-  uint64_t size = 0;
-  uint64_t unpacked_size = 0;
-  uint64_t records_offset = 0;  // in the index: a size and a checksum for each sample
-  uint32_t count = 0;
-  uint32_t first_wanted = 0;
-  uint32_t wanted = 0;
-
-  struct Sample {
-    std::vector<Member> members;
-    std::string error;
-  };
-
-  // Readable once `is_done`.
-  std::vector<Sample> samples;  // the wanted ones
-  std::string error;            // for all of them
-  std::atomic<bool> is_done = false;
-};
 
 // Threads that read, verify and decompress blocks in the order of their submission. How much is
 // in memory is up to the caller, who decides how far ahead to submit.

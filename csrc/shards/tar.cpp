@@ -5,14 +5,13 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cstring>
+#include <optional>
+#include <utility>
 
 namespace torchpace::shards {
 namespace {
 
 constexpr size_t kRecord = 512;
-constexpr size_t kNameBytes = 100;
-constexpr size_t kSizeAt = 124;
 constexpr uint64_t kDeflateAtMost = 1032;  // the format cannot shrink anything more
 
 size_t padded(size_t size) { return (size + kRecord - 1) / kRecord * kRecord; }
@@ -48,32 +47,98 @@ Bytes gunzip(std::string_view packed, uint64_t& budget) {
   return bytes;
 }
 
+std::string_view up_to_nul(std::string_view text) { return text.substr(0, text.find('\0')); }
+
+uint64_t number_in(std::string_view text, int base) {
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+  uint64_t value = 0;
+  if (!up_to_nul(text).empty() &&
+      std::from_chars(text.data(), text.data() + text.size(), value, base).ec != std::errc()) {
+    throw Damage("a member's header is not valid");
+  }
+  return value;
+}
+
+class Header {
+ public:
+  explicit Header(std::string_view bytes) : bytes_(bytes) {}
+
+  char type() const { return bytes_[156]; }
+  uint64_t size() const { return number_in(bytes_.substr(124, 12), 8); }
+  std::string_view name() const { return up_to_nul(bytes_.substr(0, 100)); }
+  // GNU's headers use this place for times.
+  std::string_view folder() const {
+    return bytes_.substr(257, 7) == "ustar  " ? "" : up_to_nul(bytes_.substr(345, 155));
+  }
+
+ private:
+  std::string_view bytes_;
+};
+
+// What PAX and GNU headers say of the member after them.
+struct Overrides {
+  std::optional<std::string_view> name;
+  std::optional<uint64_t> size;
+
+  // Each record is "LENGTH KEY=VALUE\n".
+  void read_pax(std::string_view records) {
+    while (!records.empty() && records[0] != '\0') {
+      const uint64_t length = number_in(records, 10);
+      const size_t key = records.find(' ') + 1;
+      if (key == 0 || length <= key || length > records.size()) {
+        throw Damage("a PAX header is not valid");
+      }
+      const std::string_view pair = records.substr(key, length - key - 1);
+      if (pair.starts_with("path=")) name = pair.substr(5);
+      if (pair.starts_with("size=")) size = number_in(pair.substr(5), 10);
+      records.remove_prefix(length);
+    }
+  }
+};
+
+Bytes copy_of(std::string_view content, uint64_t& budget) {
+  take(budget, content.size());
+  Bytes bytes(content.size());
+  content.copy(bytes.data.get(), content.size());
+  return bytes;
+}
+
 }  // namespace
 
 uint32_t checksum(std::string_view bytes) {
   return static_cast<uint32_t>(crc32_z(0, as_input(bytes), bytes.size()));
 }
 
-std::vector<Member> read_members(std::string_view tar, uint64_t& budget) {
+std::vector<Member> read_members(std::string_view tar, bool is_packed, uint64_t& budget) {
   std::vector<Member> members;
-  while (!tar.empty()) {
-    size_t size = 0;
-    const char* digits = tar.data() + std::min(kSizeAt, tar.size());
-    if (tar.size() < kRecord || std::from_chars(digits, digits + 11, size, 8).ec != std::errc() ||
-        padded(size) > tar.size() - kRecord) {
+  members.reserve(2);
+  for (Overrides pending; !tar.empty();) {
+    if (tar.size() < kRecord) throw Damage("a member's header is not valid");
+    const Header header(tar);
+    const char type = header.type();
+    const bool extends = std::string_view("xXgLK").find(type) != std::string_view::npos;
+    const Overrides own = extends ? Overrides{} : std::exchange(pending, {});
+    const bool has_content = type < '1' || type > '6';  // not a link, a device or a folder
+    const uint64_t size = !has_content ? 0 : own.size ? *own.size : header.size();
+    if (size > tar.size() || padded(size) > tar.size() - kRecord) {
       throw Damage("a member's header is not valid");
     }
-    std::string_view field(tar.data(), strnlen(tar.data(), kNameBytes));
-    field.remove_prefix(field.find('.') + 1);
     const std::string_view content = tar.substr(kRecord, size);
-    if (field.ends_with(".gz")) {
-      members.push_back({std::string(field.substr(0, field.size() - 3)), gunzip(content, budget)});
-    } else {
-      take(budget, size);
-      members.push_back({std::string(field), Bytes(size)});
-      content.copy(members.back().bytes.data.get(), size);
-    }
     tar.remove_prefix(kRecord + padded(size));
+    if (type == 'x' || type == 'X') pending.read_pax(content);
+    if (type == 'L') pending.name = up_to_nul(content);
+    std::string_view name = own.name.value_or(header.name());
+    if (type != '0' && type != '7' && (type != '\0' || name.ends_with('/'))) continue;
+    if (is_packed) {
+      name.remove_prefix(name.find('.') + 1);
+      const bool is_gzipped = name.ends_with(".gz");
+      name.remove_suffix(is_gzipped ? 3 : 0);
+      members.push_back({std::string(name), (is_gzipped ? gunzip : copy_of)(content, budget)});
+    } else {
+      std::string path(own.name ? "" : header.folder());
+      members.push_back(
+          {path.append(path.empty() ? "" : "/").append(name), copy_of(content, budget)});
+    }
   }
   return members;
 }

@@ -1,5 +1,4 @@
-// A sample as bytes of a tar file: plain ustar members, each gzipped or not. docs/shards.md has
-// more.
+// A sample as bytes of a tar file. docs/shards.md describes the formats.
 #pragma once
 
 #include <cstdint>
@@ -26,13 +25,14 @@ struct Bytes {
 };
 
 struct Member {
-  std::string field;  // its name, without the sample's key and any ".gz"
+  std::string name;
   Bytes bytes;
 };
 
 uint32_t checksum(std::string_view bytes);
 
+// The regular files. In a pack, a name loses the sample's key, and a gzipped member is unpacked.
 // Throws Damage, also where the members would come to more than `budget` bytes, which it lowers.
-std::vector<Member> read_members(std::string_view tar, uint64_t& budget);
+std::vector<Member> read_members(std::string_view tar, bool is_packed, uint64_t& budget);
 
 }  // namespace torchpace::shards

@@ -62,9 +62,10 @@ def members(folder):
 
 @pytest.mark.parametrize("source", [list, iter])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_samples_come_back_equal_in_type_dtype_and_shape(tmp_path, source, workers):
+@pytest.mark.parametrize("compress", [False, True])
+def test_samples_come_back_equal_in_type_dtype_and_shape(tmp_path, source, workers, compress):
     samples = [everything(), 5, None, torch.ones(2), b"bytes", [], math.nan]
-    assert pack(source(samples), tmp_path, workers=workers) == 7
+    assert pack(source(samples), tmp_path, workers=workers, compress=compress) == 7
     found = list(ShardDataset(tmp_path, shuffle=False))
     assert_same(found, samples)
     found[0]["large"].add_(1), found[0]["arrays"][0].fill(0)  # they are writable
@@ -72,7 +73,7 @@ def test_samples_come_back_equal_in_type_dtype_and_shape(tmp_path, source, worke
 
 def test_tar_and_webdataset_read_our_shards(tmp_path):
     samples = [{"mask": np.full(4000, i), "image": JPEG, "label": i} for i in range(20)]
-    pack(samples, tmp_path, workers=0, shard_bytes=50_000)
+    pack(samples, tmp_path, workers=0, compress=True, shard_bytes=50_000)
     assert members(tmp_path) == ["json", "mask.npy.gz", "image.jpg"]
     webdataset = pytest.importorskip("webdataset")
     tars = sorted(map(str, tmp_path.glob("*.tar")))
@@ -96,6 +97,27 @@ def test_compression_is_chosen_for_each_field(tmp_path, compress, expected):
     sample = {"a": np.zeros(999), "b": {"c": np.zeros(999)}, "noise": noise, "y": torch.tensor(1)}
     pack([sample], tmp_path, workers=0, compress=compress)
     assert members(tmp_path) == ["json", *expected]
+
+
+@pytest.mark.parametrize("compress", [{}, {"compress": True}])
+@pytest.mark.parametrize("step", [1, -1])
+def test_every_sample_has_the_same_members_also_after_an_interruption(tmp_path, compress, step):
+    noise = np.random.default_rng(0).integers(256, size=4000, dtype=np.uint8)
+    samples = [
+        {"x": noise * 0, "image": JPEG, "text": "long" * 2000, "y": torch.tensor(math.inf)},
+        {"x": noise[:3], "image": b"", "text": "", "y": torch.tensor(1.0)},
+        {"x": noise, "image": b"\x89PNG", "text": "short", "y": torch.tensor(2.0)},
+    ][::step]
+    options = {"workers": 0, "shard_bytes": 1, **compress}
+    with pytest.raises(TypeError):
+        pack([*samples[:2], {1}], tmp_path, **options)
+    with pytest.warns(RuntimeWarning, match="resuming after"):
+        pack(samples, tmp_path, **options)
+    assert_same(list(ShardDataset(tmp_path, shuffle=False)), samples)
+    tars = sorted(map(str, tmp_path.glob("*.tar")))
+    theirs = pytest.importorskip("webdataset").WebDataset(tars, shardshuffle=False)
+    (names,) = {tuple(name for name in sample if name[0] != "_") for sample in theirs}
+    assert compress or names == ("json", "x.npy", "image.jpg" if step == 1 else "image.png")
 
 
 @pytest.mark.parametrize("source", [list, iter])

@@ -28,7 +28,8 @@ def sample_of(index):
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    pack([sample_of(i) for i in range(COUNT)], folder, workers=0, shard_bytes=50_000)
+    samples = [sample_of(i) for i in range(COUNT)]
+    pack(samples, folder, workers=0, compress=True, shard_bytes=50_000)
     return folder
 
 
@@ -158,7 +159,7 @@ def test_the_transform_runs_afresh_on_each_read(packed):
 
 
 def test_reading_ahead_stays_within_the_memory_cap(tmp_path):
-    pack((np.full(1 << 20, i % 256, np.uint8) for i in range(400)), tmp_path)
+    pack((np.full(1 << 20, i % 256, np.uint8) for i in range(400)), tmp_path, compress=True)
     done = script(
         """
         from helpers import resident_mb

@@ -93,6 +93,33 @@ def test_a_position_in_an_epoch_of_several_windows_means_the_same_samples(tmp_pa
     assert [index for index, _ in iterator] == position["rest"]
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_seed_keeps_its_order(tmp_path):
+    samples = [(index, bytes(5_000 + index * 7919 % 50_000)) for index in range(300)]
+    shards.pack(samples, tmp_path, workers=0, compress=False, shard_bytes=150_000)
+    for case in stored("shard_orders.json"):
+        dataset = shards.ShardDataset(tmp_path, **case["options"])
+        dataset.set_epoch(case["epoch"])
+        loader = torch.utils.data.DataLoader(dataset, None, num_workers=case["workers"])
+        assert [index for index, _ in loader] == case["order"]
+
+
+def test_an_old_position_is_taken_over_by_other_ranks(tmp_path):
+    position, rest = stored("shard_position_windows.json"), []
+    samples = [(index, bytes(30_000)) for index in range(120)]
+    shards.pack(samples, tmp_path, workers=0, compress=False, shard_bytes=120_000)
+    for rank in range(2):
+        dataset = shards.ShardDataset(tmp_path, memory_bytes=1 << 20, rank=rank, world_size=2)
+        dataset.resume([position["state"]])
+        rest += [index for index, _ in dataset]
+    assert set(rest) == set(position["rest"]) and len(rest) - len(position["rest"]) < 2
+
+
+def test_a_pickled_shard_dataset(monkeypatch):
+    monkeypatch.chdir(V1)
+    assert_samples(pickle.loads((V1 / "shard_dataset.pickle").read_bytes()), range(4))
+
+
 def keys(value, path=""):
     if isinstance(value, list):
         return {key for item in value for key in keys(item, path)}

@@ -18,7 +18,7 @@ from .checks import refuse_url, report_suffix
 from .files import replacing
 
 T = TypeVar("T")
-_MAX_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 
 def dump(value: Any) -> Any:
@@ -116,11 +116,15 @@ def read_json(operation: str, path: str | os.PathLike[str]) -> Any:
     refuse_url(operation, path)
     try:
         with (gzip.open if os.fspath(path).lower().endswith(".gz") else open)(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{operation}: {os.fspath(path)} is no whole gzip: {error}") from None
-    if len(data) > _MAX_BYTES:
-        raise ValueError(f"{operation}: {os.fspath(path)} is larger than the limit of 64 MiB")
+    return parse(operation, os.fspath(path), data)
+
+
+def parse(operation: str, path: str, data: bytes) -> Any:
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{operation}: {path} is larger than the limit of 64 MiB")
     try:
         return json.loads(data)  # from bytes, it knows a BOM and UTF-16
     except (ValueError, RecursionError) as error:
@@ -129,7 +133,7 @@ def read_json(operation: str, path: str | os.PathLike[str]) -> Any:
             cause = "it is HTML; pass the .json file"
         if data.startswith(b"\x1f\x8b"):
             cause = "it is gzipped; give it a name that ends in .gz"
-        raise ValueError(f"{operation}: {os.fspath(path)} is no JSON: {cause}") from None
+        raise ValueError(f"{operation}: {path} is no JSON: {cause}") from None
 
 
 def save(

@@ -1,6 +1,7 @@
-"""A slow dataset as compressed shards, in WebDataset's tar format."""
+"""A slow dataset as shards, in WebDataset's tar format."""
 
 from ._dataset import ShardDataset
+from ._index import index
 from ._pack import pack
 
-__all__ = ["ShardDataset", "pack"]
+__all__ = ["ShardDataset", "index", "pack"]

@@ -1,31 +1,35 @@
 """ShardDataset."""
 
+import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import _shards
 from .._util import checks
 from .._util.ranks import has_group, rank_and_size
 from .._util.warn import warn
-from . import _plan
-from ._decode import Decoder
-from ._layout import BLOCK, INDEX, RECORD, Layout, key_of, shard_name
+from . import _plan, _positions
+from ._cache import Cache
+from ._layout import Layout
+from ._reading import read
+from ._stores import store_at
 
-_STATE_FORMAT, _STATE_VERSION = "torchpace.shard-position", 1
 _NOT_SET = -1
-_WINDOW_IN_ORDER = 16 << 20  # without shuffling, a window only has to keep the threads busy
+
+
+def _shared(value: int) -> Any:
+    """A tensor that workers see, persistent ones too."""
+    return torch.tensor(value, device="cpu").share_memory_()
 
 
 class ShardDataset(IterableDataset[Any]):
-    """The samples that `pack` wrote, each once an epoch over all ranks and workers.
+    """The samples of a packed or indexed folder or URL, each once an epoch over all readers.
 
     Every rank gets `len(self)` samples: up to ranks - 1 are repeated to make it so, or with
     `drop_last` left out. Call `set_epoch` before each epoch for a new order.
@@ -34,8 +38,16 @@ class ShardDataset(IterableDataset[Any]):
     batch_size: the DataLoader's, if given, so that only one worker ends on a partial batch.
     rank, world_size: by default those of torch.distributed, or of the launcher.
     memory_bytes: the cap on what each worker reads ahead. Half of it is the shuffle's window.
-    threads: how many reads each worker has in flight.
+    threads: how many reads each worker has in flight; from a URL, four times as many.
+    storage_options: for fsspec, such as an endpoint and keys.
+    cache_folder, cache_bytes: where to keep what is read from a URL, and how much at most.
     """
+
+    # What an older pickle lacks.
+    _cache: tuple[Path, int, str] | None = None
+    _taken_over: tuple[int, str, int] | None = None  # the epoch, its `after`, and what it has left
+    _resumes: torch.Tensor | None = None
+    _own_resumes = 0
 
     def __init__(
         self,
@@ -50,6 +62,9 @@ class ShardDataset(IterableDataset[Any]):
         world_size: int | None = None,
         memory_bytes: int = 256 << 20,
         threads: int = 4,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_folder: str | os.PathLike[str] | None = None,
+        cache_bytes: int = 16 << 30,
     ) -> None:
         def checked(name: str, value: int, least: int) -> int:
             return checks.integer("ShardDataset", name, value, least)
@@ -67,11 +82,15 @@ class ShardDataset(IterableDataset[Any]):
         self._batch_size = checked("batch_size", batch_size, 1)
         self._memory_bytes = checked("memory_bytes", memory_bytes, 1 << 20)
         self._threads = checked("threads", threads, 1)
-        self._layout = Layout.read(Path(folder).absolute())
+        cache_bytes = checked("cache_bytes", cache_bytes, 0)
+        store = store_at("ShardDataset", folder, storage_options)
+        self._layout = Layout.read(store, storage_options)
+        if cache_folder is not None:
+            path = checks.local_path("ShardDataset", cache_folder, is_folder=True)
+            self._cache = path, cache_bytes, self._layout.fingerprint()
         self._inherited_rank: tuple[int, int] | None = None
-        # Shared with workers, persistent ones too.
-        self._epoch = torch.tensor(_NOT_SET, device="cpu").share_memory_()
-        self._unset_passes = torch.tensor(0, device="cpu").share_memory_()
+        self._epoch, self._unset_passes = _shared(_NOT_SET), _shared(0)
+        self._resumes, self._resumed_passes = _shared(0), _shared(0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no process group, so it is told its rank."""
@@ -103,9 +122,47 @@ class ShardDataset(IterableDataset[Any]):
         """Chooses the order. Call it before each epoch, with the same number on all ranks."""
         self._epoch.fill_(checks.integer("ShardDataset.set_epoch", "epoch", epoch, 0))
 
+    def resume(self, state: Any) -> None:
+        """Leaves the rest of an interrupted epoch to this run's ranks and workers, however many.
+
+        state: a StatefulDataLoader's `state_dict()` from any one rank, or a list of all ranks'.
+
+        Call it on every rank, before workers start. It holds until `set_epoch` names another epoch.
+        """
+        operation = "ShardDataset.resume"
+        states = list(_positions.found_in(operation, state))
+        for each in states:
+            _positions.check(operation, each, self._settings())
+        if len(epochs := {each["epoch"] for each in states}) != 1:
+            found = f"positions in the epochs {sorted(epochs)}" if epochs else "no saved position"
+            raise ValueError(
+                f"{operation}: this holds {found}; pass the state_dict() of a StatefulDataLoader"
+            )
+        order = self._order(epoch := epochs.pop())
+        groups = _positions.taken_over(operation, order, states, self._drop_last)
+        self._taken_over = epoch, json.dumps(groups), _positions.line_after(order, groups).size
+        self._own_resumes, self._resumed_passes = self._own_resumes + 1, _shared(0)
+        if self._resumes is not None:
+            self._resumes.fill_(self._own_resumes)
+        self.set_epoch(epoch)
+
+    def _settings(self) -> dict[str, Any]:
+        """What the order depends on."""
+        seed = self._seed if self._shuffle else None
+        return {"samples": self._layout.samples, "seed": seed, "memory_bytes": self._memory_bytes}
+
+    def _order(self, epoch: int) -> _plan.Epoch:
+        return _plan.Epoch(self._layout.blocks, self._settings()["seed"], epoch, self._memory_bytes)
+
     def _begin_pass(self) -> None:
         """A trainer may stop before a pass has ended, so its start is what counts."""
         self._check_for_a_second_split()
+        is_a_rest = self._taken_over and self._taken_over[0] == self._epoch
+        if is_a_rest and self._resumed_passes.add_(1) == 2:
+            warn(
+                "ShardDataset: this pass repeats only the rest of the epoch that was resumed; "
+                "call dataset.set_epoch(epoch) before each"
+            )
         if self._shuffle and self._epoch == _NOT_SET and self._unset_passes.add_(1) == 2:
             warn(
                 "ShardDataset: two epochs have the same order; call dataset.set_epoch(epoch) "
@@ -125,115 +182,104 @@ class _Pass:
 
     def __init__(self, dataset: ShardDataset) -> None:
         worker = get_worker_info()
-        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        self._dataset = dataset
-        self._stretch = _plan.stretch(
-            len(dataset), dataset._rank()[0], number, workers, dataset._batch_size
-        )
+        self._worker, self._workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._rank, self._ranks = dataset._rank()
+        self._dataset, self._transform = dataset, dataset._transform
         self._epoch = max(int(dataset._epoch), 0)
-        self._counts_the_pass = number == 0
+        self._after, size = _positions.WHOLE, dataset._layout.samples
+        if dataset._taken_over and dataset._taken_over[0] == self._epoch:
+            _, self._after, size = dataset._taken_over
+        self._stride = _plan.per_rank(size, self._ranks, dataset._drop_last)
+        self._stretch = self._share(self._stride)
+        self._counts_the_pass = self._worker == 0
         self._position = 0
         self._samples: Generator[Any, None, None] | None = None
+
+    def _share(self, length: int) -> tuple[int, int]:
+        batch_size = self._dataset._batch_size
+        return _plan.stretch(length, self._rank, self._worker, self._workers, batch_size)
+
+    def _start(self) -> Generator[Any, None, None]:
+        dataset = self._dataset
+        if get_worker_info() and dataset._resumes not in (None, dataset._own_resumes):
+            raise RuntimeError(
+                "ShardDataset.resume was called after the workers had started; make a new loader"
+            )
+        if self._counts_the_pass:
+            self._counts_the_pass = False
+            dataset._begin_pass()
+        order = dataset._order(self._epoch)
+        line = _positions.line_after(order, json.loads(self._after))
+        schedule = order.schedule(line, _plan.Reader(*self._stretch, self._position))
+        cache = Cache(*dataset._cache) if dataset._cache else None
+        return read(dataset._layout, schedule, dataset._threads, cache)
 
     def __iter__(self) -> "_Pass":
         return self
 
     def __next__(self) -> Any:
         if self._samples is None:
-            self._samples = _read(self._dataset, self._stretch, self._epoch, self._position)
-        if self._counts_the_pass:
-            self._counts_the_pass = False
-            self._dataset._begin_pass()
+            self._samples = self._start()
         sample = next(self._samples)
         self._position += 1
         if isinstance(sample, Exception):  # raised here, so that the next sample can still be read
             raise sample
-        transform = self._dataset._transform
+        if self._transform is None:
+            return sample
         try:
-            return sample if transform is None else transform(sample)
+            return self._transform(sample)
         except StopIteration as error:  # which would end the epoch
             raise RuntimeError(
                 "ShardDataset: the transform raised StopIteration; give its next() a default"
             ) from error
 
-    def _settings(self) -> dict[str, Any]:
-        dataset = self._dataset
+    def state_dict(self) -> dict[str, Any]:
         return {
-            "samples": dataset._layout.samples,
+            "format": _positions.FORMAT,
+            "version": _positions.VERSION,
+            **self._dataset._settings(),
+            "epoch": self._epoch,
+            "after": self._after,
             "stretch": list(self._stretch),
-            "seed": dataset._seed if dataset._shuffle else None,
-            "memory_bytes": dataset._memory_bytes,
+            "position": self._position,
+            "stride": self._stride,
+            "rank": self._rank,
+            "ranks": self._ranks,
+            "worker": self._worker,
+            "workers": self._workers,
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        place = {"epoch": self._epoch, "position": self._position}
-        return {"format": _STATE_FORMAT, "version": _STATE_VERSION, **place, **self._settings()}
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        operation = "ShardDataset.load_state_dict"
-        checks.versioned(operation, state, _STATE_FORMAT, _STATE_VERSION, "a saved position")
-        for name, value in self._settings().items():
-            if state.get(name) != value:
+        """Ranks train in step, so this worker's state on any rank will do."""
+        operation, dataset = "ShardDataset.load_state_dict", self._dataset
+        _positions.check(operation, state, dataset._settings())
+        if "ranks" not in state:  # it says nothing of who saved it
+            if state["stretch"] != list(self._share(len(dataset))):
                 raise ValueError(
-                    f"{operation}: {name} was {state.get(name)} and is now {value}; resume with "
-                    "the same shards, options, ranks and workers, and each rank from its own state"
+                    f"{operation}: stretch was {state['stretch']} and is now "
+                    f"{list(self._share(len(dataset)))}; with other ranks or workers, pass a list "
+                    "of all ranks' states to dataset.resume()"
                 )
-        self._epoch, self._position, self._samples = state["epoch"], state["position"], None
-
-
-def _read(
-    dataset: ShardDataset, stretch: tuple[int, int], epoch: int, skip: int
-) -> Generator[Any, None, None]:
-    """Yields samples, and an error in the place of each that is damaged."""
-    folder, blocks, shuffle = dataset._layout.folder, dataset._layout.blocks, dataset._shuffle
-    order = np.arange(len(blocks))
-    window_bytes = dataset._memory_bytes // 2
-    if shuffle:
-        _plan.generator(dataset._seed, epoch).shuffle(order)
-        windows = _plan.tapered(_plan.windows(blocks, order, *stretch, window_bytes))
-    else:
-        windows = _plan.windows(blocks, order, *stretch, min(window_bytes, _WINDOW_IN_ORDER))
-    firsts = (np.cumsum(blocks["count"], dtype=np.int64) - blocks["count"]).tolist()
-    reader = _shards.Reader(os.fsencode(folder / INDEX), dataset._threads)
-    decode, take = Decoder().decode, reader.take
-
-    def submit(piece: _plan.Piece) -> _shards.Block:
-        shard, count, offset, size, unpacked = blocks[piece.block].tolist()
-        records = len(blocks) * BLOCK.itemsize + firsts[piece.block] * RECORD.itemsize
-        path = os.fsencode(folder / shard_name(shard))
-        return reader.submit(
-            path,
-            offset,
-            size,
-            unpacked_size=unpacked,
-            records_offset=records,
-            count=count,
-            first_wanted=piece.first,
-            wanted=piece.samples,
-        )
-
-    ahead: list[_shards.Block] = []
-    for number, window in enumerate(windows):
-        sizes = [piece.samples for piece in window]
-        if skip >= sum(sizes):
-            skip -= sum(sizes)
-            continue
-        current = ahead or list(map(submit, window))
-        ahead = [submit(piece) for later in windows[number + 1 : number + 2] for piece in later]
-        owners = np.repeat(np.arange(len(window)), sizes)
-        places = np.stack([owners, np.concatenate([np.arange(size) for size in sizes])], axis=1)
-        if shuffle:
-            mixer = _plan.generator(dataset._seed, epoch, stretch[0], number)
-            places = places[mixer.permutation(len(places))]
-        for owner, position in zip(*places[skip:].T.tolist(), strict=True):
-            try:
-                sample = decode(take(current[owner], position))
-            except (LookupError, RecursionError, TypeError, ValueError) as error:
-                block, first, _ = window[owner]
-                shard = folder / shard_name(int(blocks[block]["shard"]))
-                key = key_of(firsts[block] + first + position)
-                sample = ValueError(
-                    f"ShardDataset: {shard}, sample {key}: {error}; copy the shard again, or repack"
-                )
-            yield sample
-        skip = 0
+            state = {
+                **self.state_dict(),
+                "after": _positions.WHOLE,
+                "stride": len(dataset),
+                **state,
+            }
+        if (state["worker"], state["workers"]) != (self._worker, self._workers):
+            raise ValueError(
+                f"{operation}: this is worker {self._worker} of {self._workers}, and the state is "
+                f"that of {state['worker']} of {state['workers']}; with other workers, pass the "
+                "loader's state to dataset.resume()"
+            )
+        self._epoch, self._samples = state["epoch"], None
+        if state["ranks"] == self._ranks:
+            self._after, self._stride = state["after"], state["stride"]
+            shift, (begin, end) = (self._rank - state["rank"]) * self._stride, state["stretch"]
+            self._stretch, self._position = (begin + shift, end + shift), state["position"]
+        else:  # the workers of this number share what their forerunners left
+            groups = [_positions.group_of([state])]
+            size = _positions.line_after(dataset._order(self._epoch), groups).size
+            self._after, self._position = json.dumps(groups), 0
+            self._stride = _plan.per_rank(size, self._ranks, dataset._drop_last)
+            self._stretch = self._rank * self._stride, (self._rank + 1) * self._stride

@@ -5,13 +5,15 @@ import functools
 import io
 import json
 import math
+import re
 import sys
 from typing import Any
 
 import numpy as np
 import torch
 
-Buffer = bytearray | memoryview
+Buffer = bytes | bytearray | memoryview
+_METADATA = re.compile(r"__[^/]*__(/|$)")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,7 +68,7 @@ class Decoder:
 
     def decode(self, members: dict[str, Buffer]) -> Any:
         self._members = members
-        return self._parse(str(members["json"], "utf-8"))[0]
+        return self._parse(str(members["json"], "utf-8", "surrogatepass"))[0]
 
     def _revive(self, node: dict[str, Any]) -> Any:
         tag = node.get("$")
@@ -94,3 +96,20 @@ class Decoder:
             case "namedtuple":
                 return _make(node["module"], node["name"], tuple(node["fields"]), node["items"])
         raise ValueError(f"it has the unknown tag {tag!r}")
+
+
+def key_and_extension(name: str) -> tuple[str, str] | None:
+    """By WebDataset's convention. None for a hidden file, metadata, or one with no extension."""
+    dot = name.find(".", (start := name.rfind("/") + 1))
+    if dot <= start or (name.startswith("__") and _METADATA.match(name)):
+        return None
+    return name[:dot], name[dot + 1 :].lower()
+
+
+def files_of(members: dict[str, Buffer]) -> dict[str, Any]:
+    """A sample of a tar that others wrote."""
+    sample: dict[str, Any] = {}
+    for name, data in members.items():
+        if parts := key_and_extension(name):
+            sample["__key__"], sample[parts[1]] = parts[0], data
+    return sample

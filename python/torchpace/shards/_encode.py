@@ -1,6 +1,7 @@
-"""A sample as the members of a tar file: JSON for its structure, and one for each large leaf."""
+"""A sample as members of a tar file: JSON for its structure, and one for each array or bytes."""
 
 import io
+import itertools
 import json
 import math
 import re
@@ -13,10 +14,10 @@ import numpy as np
 import torch
 
 from .._util.warn import warn
+from ._layout import MAX_SAMPLE_BYTES
+from ._members import Member
 
 MAX_DEPTH = 64
-MAX_SAMPLE_BYTES = (1 << 31) - (1 << 20)
-_LONGEST_INLINE_TEXT = 1024
 _COMPRESSED = {
     b"\xff\xd8\xff": "jpg",
     b"\x89PNG": "png",
@@ -46,7 +47,8 @@ def _as_its_base(value: Any) -> Any:
 
 class _Encoder:
     def __init__(self, sample: int, compress: Compress) -> None:
-        self.members: dict[str, tuple[bytes, bool]] = {}
+        self.members: dict[str, Member] = {}
+        self.has_text = False
         self._sample = sample
         self._compress = compress
 
@@ -54,23 +56,25 @@ class _Encoder:
         field = f", field {'.'.join(map(str, path[:8]))!r}" if path else ""
         return f"pack: sample {self._sample}{field}: {text}"
 
-    def _member(self, path: Path, extension: str, data: bytes, compress: bool = True) -> str:
+    def _member(self, path: Path, extension: str, data: bytes) -> str:
         field = ".".join(map(str, path))
+        gzip = None if self._compress is not False and extension in ("npy", "bin") else False
         if isinstance(self._compress, Mapping):
-            compress = self._compress.get(field, compress)
+            gzip = self._compress.get(field, gzip)
         stem = re.sub(r"[^a-z0-9_-]", "_", field.lower())[:60] or "value"
-        name = f"{stem}.{extension}"
-        while name in self.members:
-            name = f"{(stem := f'{stem[:60]}-{len(self.members)}')}.{extension}"
-        self.members[name] = data, compress and self._compress is not False
-        return name
+        stems = itertools.chain(
+            [stem], map(f"{stem}-{{}}".format, itertools.count(len(self.members)))
+        )
+        stem = next(each for each in stems if each not in self.members)
+        self.members[stem] = Member(stem, extension, data, gzip)
+        return f"{stem}.{extension}"
 
     def _array(self, array: Any, path: Path, tag: dict[str, Any]) -> dict[str, Any]:
         if array.dtype.hasobject:
             raise TypeError(self.problem(path, "an array of objects needs pickle; make it a list"))
         is_simple = array.dtype.kind in "biuf" and array.itemsize <= 8 and array.dtype.isnative
-        if array.ndim == 0 and is_simple and math.isfinite(array):
-            return {**tag, "type": array.dtype.str, "value": array.item()}
+        if array.ndim == 0 and is_simple:
+            return {**tag, "type": array.dtype.str, "value": self.encode(array.item(), ())}
         buffer = io.BytesIO()
         np.lib.format.write_array(buffer, array, allow_pickle=False)
         return {**tag, "member": self._member(path, "npy", buffer.getvalue())}
@@ -105,15 +109,13 @@ class _Encoder:
         if value is None or kind in (bool, int) or (kind is float and math.isfinite(value)):
             return value
         if kind is str:
-            if len(value) <= _LONGEST_INLINE_TEXT:
-                return value
-            text = value.encode(errors="surrogatepass")
-            return {"$": "str", "member": self._member(path, "txt", text)}
+            self.has_text = True
+            return value
         if kind in (float, complex):
             return {"$": kind.__name__, "text": repr(value)}
         if kind in (bytes, bytearray):
             known = next((e for magic, e in _COMPRESSED.items() if value.startswith(magic)), None)
-            member = self._member(path, known or "bin", bytes(value), compress=known is None)
+            member = self._member(path, known or "bin", bytes(value))
             return {"$": kind.__name__, "member": member}
         if kind is torch.Tensor:
             return self._tensor(value, path)
@@ -142,12 +144,13 @@ class _Encoder:
         raise TypeError(self.problem(path, f"a {kind.__name__} cannot be packed; return {fix}"))
 
 
-def members_of(sample: Any, number: int, compress: Compress) -> list[tuple[str, bytes, bool]]:
-    """Each member's field, bytes, and whether to try gzip on it."""
+def members_of(sample: Any, number: int, compress: Compress) -> list[Member]:
+    """The structure comes first. None is compressed yet."""
     encoder = _Encoder(number, compress)
-    structure = json.dumps(encoder.encode(sample, ()), separators=(",", ":")).encode()
-    members = [("json", structure, compress is not False and len(structure) > 4096)]
-    members += [(name, *member) for name, member in encoder.members.items()]
-    if sum(len(data) + 1024 for _, data, _ in members) > MAX_SAMPLE_BYTES:
+    text = json.dumps(encoder.encode(sample, ()), ensure_ascii=False, separators=(",", ":"))
+    gzip = compress is not False and (encoder.has_text or len(text) > 4096)
+    structure = Member("", "json", text.encode(errors="surrogatepass"), gzip)
+    members = [structure, *encoder.members.values()]
+    if sum(len(member.data) + 1024 for member in members) > MAX_SAMPLE_BYTES:
         raise ValueError(encoder.problem((), "it is larger than the limit of 2 GiB; split it"))
     return members

@@ -1,7 +1,11 @@
-"""The files of a packed folder, as docs/shards.md describes them."""
+"""The files of a packed or an indexed folder, as docs/shards.md describes them."""
 
+import contextlib
+import functools
+import hashlib
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +13,26 @@ from typing import Any
 import numpy as np
 
 from .._util import checks, json_files
+from .._util.warn import warn
+from ._stores import Local, Store, store_at
 
-FORMAT, VERSION = "torchpace.shards", 1
-MANIFEST, INDEX, JOURNAL = "manifest.json", "index.bin", "packing.json"
+VERSION = 1
+JOURNAL = "packing.json"
+BLOCK_BYTES = 2 << 20
+MAX_SAMPLE_BYTES = (1 << 31) - (1 << 20)
+_END_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Kind:
+    format: str
+    manifest: str
+    index: str
+    writer: str
+
+
+PACKED = Kind("torchpace.shards", "manifest.json", "index.bin", "pack")
+INDEXED = Kind("torchpace.tar-index", "torchpace-index.json", "torchpace-index.bin", "index")
 
 BLOCK = np.dtype(
     [("shard", "<u4"), ("count", "<u4"), ("offset", "<u8"), ("size", "<u8"), ("unpacked", "<u8")]
@@ -27,44 +48,91 @@ def key_of(sample: int) -> str:
     return f"{sample:09d}"
 
 
-def manifest_of(shards: list[dict[str, Any]], blocks: bytes) -> bytes:
+def manifest_of(kind: Kind, shards: list[dict[str, Any]], blocks: bytes, **more: Any) -> bytes:
     fields = {
-        "format": FORMAT,
+        "format": kind.format,
         "version": VERSION,
         "samples": sum(shard["samples"] for shard in shards),
         "blocks": len(blocks) // BLOCK.itemsize,
         "blocks_crc32": zlib.crc32(blocks),
+        **more,
         "shards": shards,
     }
     return (json.dumps(fields, indent=1) + "\n").encode()
 
 
+def visible(sizes: dict[str, int]) -> list[str]:
+    """macOS puts a hidden file beside each one that it copies."""
+    return sorted(name for name in sizes if not Path(name).name.startswith("."))
+
+
+@dataclass
+class _Tar:
+    name: str
+
+
+@dataclass
+class _Indexed:
+    shards: list[_Tar]
+    pattern: str
+    tars: str | None = None
+
+
 @dataclass
 class Layout:
-    folder: Path
+    folder: Store
     samples: int
     blocks: Any  # an array of BLOCK
+    tars: Store
+    kind: Kind = PACKED
+    names: list[str] | None = None  # of indexed tars
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state["folder"], Path):  # as version 1 was pickled
+            state["folder"] = state["tars"] = Local(state["folder"])
+        vars(self).update(state)
+
+    def name_of(self, block: int) -> str:
+        shard = int(self.blocks[block]["shard"])
+        return shard_name(shard) if self.names is None else self.names[shard]
+
+    @functools.cached_property
+    def firsts(self) -> Any:
+        """The number of each block's first sample."""
+        return np.cumsum(self.blocks["count"], dtype=np.int64) - self.blocks["count"]
+
+    def records_offset(self, block: int) -> int:
+        return len(self.blocks) * BLOCK.itemsize + int(self.firsts[block]) * RECORD.itemsize
+
+    def where(self, block: int, place: int) -> str:
+        number = int(self.firsts[block]) + place
+        if self.names is None:
+            return f"{self.tars}/{self.name_of(block)}, sample {key_of(number)}"
+        first = self.blocks["shard"].searchsorted(self.blocks[block]["shard"])
+        return f"{self.tars}/{self.name_of(block)}, its sample {number - self.firsts[first]}"
+
+    def fingerprint(self) -> str:
+        """It changes if the folder is packed or indexed again."""
+        size = len(self.blocks) * BLOCK.itemsize + self.samples * RECORD.itemsize
+        end = self.folder.read(self.kind.index, max(size - _END_BYTES, 0), size)
+        about = ascii((str(self.tars), self.folder.stamp(self.kind.index))).encode()
+        return hashlib.sha256(about + self.blocks.tobytes() + end).hexdigest()[:32]
 
     @staticmethod
-    def read(folder: Path) -> "Layout":
-        operation = f"ShardDataset: {folder}"
-        if not (folder / MANIFEST).is_file():
-            if (folder / JOURNAL).exists():
-                raise ValueError(
-                    f"{operation}: packing has not finished; call pack() again to resume"
-                )
-            raise FileNotFoundError(
-                f"{operation} has no {MANIFEST}; pass a folder that pack() wrote"
-            )
-        manifest = json_files.read_json("ShardDataset", folder / MANIFEST)
-        checks.versioned(operation, manifest, FORMAT, VERSION, "a manifest that pack() wrote")
+    def read(folder: Store, options: Mapping[str, Any] | None) -> "Layout":
+        kind, manifest = _manifest_in(folder)
+        operation, fix = f"ShardDataset: {folder}", f"again, or {kind.writer} again"
+        source = f"a manifest that {kind.writer}() wrote"
+        if kind is PACKED:
+            source += " (for other tars, call shards.index first)"
+        checks.versioned(operation, manifest, kind.format, VERSION, source)
+        damaged = ValueError(f"{operation}: {kind.manifest} is damaged; copy it {fix}")
         samples, count = manifest.get("samples"), manifest.get("blocks")
         if not (type(samples) is type(count) is int and 0 <= count <= samples):
-            raise ValueError(f"{operation}: {MANIFEST} is damaged; copy it again, or pack again")
-        with (folder / INDEX).open("rb") as file:
-            size = count * BLOCK.itemsize
-            is_whole = file.seek(0, 2) == size + samples * RECORD.itemsize
-            table = file.read(size) if is_whole and file.seek(0) == 0 else b""
+            raise damaged
+        size = count * BLOCK.itemsize + samples * RECORD.itemsize
+        is_whole = not size or len(folder.read(kind.index, size - 1, size + 1)) == 1
+        table = folder.read(kind.index, 0, count * BLOCK.itemsize) if is_whole else b""
         blocks = np.frombuffer(table, BLOCK)
         if (
             not is_whole
@@ -72,6 +140,50 @@ class Layout:
             or blocks["count"].sum() != samples
         ):
             raise ValueError(
-                f"{operation}: {INDEX} does not match {MANIFEST}; copy both again, or pack again"
+                f"{operation}: {kind.index} does not match {kind.manifest}; copy both {fix}"
             )
-        return Layout(folder, samples, blocks)
+        if kind is PACKED:
+            return Layout(folder, samples, blocks, folder)
+        try:
+            indexed = json_files.build(_Indexed, manifest)
+        except ValueError:
+            raise damaged from None
+        names = [tar.name for tar in indexed.shards]
+        if count and blocks["shard"].max() >= len(names):
+            raise damaged
+        tars = folder if indexed.tars is None else store_at("ShardDataset", indexed.tars, options)
+        _warn_of_new_tars(tars, indexed.pattern, names)
+        return Layout(folder, samples, blocks, tars, kind, names)
+
+
+def _manifest_in(folder: Store) -> tuple[Kind, Any]:
+    refusal = None
+    for kind in (INDEXED, PACKED):
+        try:
+            data = folder.read(kind.manifest, 0, json_files.MAX_BYTES + 1)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except PermissionError as error:  # which is how S3 hides that a key is missing
+            refusal = error
+            continue
+        return kind, json_files.parse("ShardDataset", f"{folder}/{kind.manifest}", data)
+    if refusal:
+        raise refusal
+    with contextlib.suppress(OSError):
+        folder.read(JOURNAL, 0, 1)
+        raise ValueError(
+            f"ShardDataset: {folder}: packing has not finished; call pack() again to resume"
+        )
+    raise FileNotFoundError(
+        f"ShardDataset: {folder} has no {PACKED.manifest}; pass a folder that pack() wrote, or "
+        "call shards.index(folder) on one of WebDataset tars"
+    )
+
+
+def _warn_of_new_tars(tars: Store, pattern: str, names: list[str]) -> None:
+    with contextlib.suppress(OSError, ValueError):  # not every store can be listed
+        if new := sorted(set(visible(tars.sizes(pattern))) - set(names)):
+            warn(
+                f"ShardDataset: {len(new)} tars in {tars} are not in its index and will not be "
+                f"read, such as {new[0]!r}; call shards.index again"
+            )

@@ -2,17 +2,14 @@
 
 import collections
 import contextlib
-import gzip
 import itertools
 import os
 import random
 import reprlib
-import tarfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,54 +21,31 @@ from .._util.files import naming
 from .._util.progress import progress_bar
 from .._util.warn import warn
 from ._encode import Compress, members_of
-from ._layout import key_of
+from ._layout import shard_name
+from ._members import Member, Names, compressed
 from ._writer import Writer
 
 _SHUFFLE_BUFFER_BYTES = 512 << 20
 _BATCH_BYTES, _MOST_IN_A_BATCH = 4 << 20, 8  # that a worker hands over at once
 
-Members = list[tuple[str, bytes, bool]]
-_TRIAL_BYTES = 8 << 10
+Members = list[Member]
 
 
-class Packed(NamedTuple):
-    tar: bytes
-    checksum: int
-    unpacked: int  # the members' own size
+def _compressed(members: Members) -> Members:
+    return [compressed(member) for member in members]
 
 
-def _gzipped(data: bytes) -> bytes | None:
-    """None unless that saves a tenth. A large member is first tried on a piece of its middle."""
-    piece = (
-        memoryview(data)[len(data) // 2 :][:_TRIAL_BYTES] if len(data) > 4 * _TRIAL_BYTES else b""
-    )
-    if len(data) <= tarfile.BLOCKSIZE or (
-        piece and len(zlib.compress(piece, 5)) > 0.97 * len(piece)
-    ):
-        return None
-    packed = gzip.compress(data, 5, mtime=0)
-    return packed if len(packed) <= 0.9 * len(data) else None
+def _size(members: Members) -> int:
+    return sum((member.gzipped_from or len(member.data)) + 200 for member in members)
 
 
-def _packed(members: Members, position: int) -> Packed:
-    parts = []
-    for field, data, compress in members:
-        packed = _gzipped(data) if compress else None
-        member = tarfile.TarInfo(f"{key_of(position)}.{field}" + ".gz" * bool(packed))
-        member.size = len(packed or data)
-        padding = bytes(-member.size % tarfile.BLOCKSIZE)
-        parts += [member.tobuf(tarfile.USTAR_FORMAT), packed or data, padding]
-    tar = b"".join(parts)
-    return Packed(tar, zlib.crc32(tar), sum(len(data) for _, data, _ in members))
-
-
-class _Packing(Dataset[Packed]):
+class _Packing(Dataset[Members]):
     def __init__(self, dataset: Any, order: Any, compress: Compress) -> None:
         self._dataset = dataset
         self._order = order
         self._compress = compress
 
-    def __getitem__(self, position: int) -> Packed:
+    def __getitem__(self, position: int) -> Members:
         index = int(self._order[position])
         try:
             sample = self._dataset[index]
@@ -80,12 +54,12 @@ class _Packing(Dataset[Packed]):
                 f"pack: sample {index}: the dataset raised StopIteration; fix that sample, or "
                 "leave it out with torch.utils.data.Subset"
             ) from error
-        return _packed(members_of(sample, index, self._compress), position)
+        return _compressed(members_of(sample, index, self._compress))
 
 
 def _from_map(
     dataset: Any, start: int, seed: int | None, workers: int, compress: Compress
-) -> Iterator[Packed]:
+) -> Iterator[Members]:
     count = len(dataset)
     order = range(count) if seed is None else np.random.RandomState(seed).permutation(count)
     largest = 0  # sample so far
@@ -106,7 +80,7 @@ def _from_map(
     batches = iter(loader)
     try:
         for batch in batches:
-            largest = max(largest, *(max(len(each.tar), each.unpacked) for each in batch))
+            largest = max(largest, *map(_size, batch))
             yield from batch
     finally:  # an error's traceback would keep the workers alive
         torch_compat.stop_workers(batches)
@@ -116,16 +90,13 @@ def _shuffled(samples: Iterator[Members], seed: int) -> Iterator[Members]:
     rng, size = random.Random(seed), 0
     buffer: list[Members] = []
 
-    def size_of(members: Members) -> int:
-        return sum(len(data) + 200 for _, data, _ in members)
-
     for members in samples:
         buffer.append(members)
-        size += size_of(members)
+        size += _size(members)
         while size > _SHUFFLE_BUFFER_BYTES:
             chosen = rng.randrange(len(buffer))
             buffer[chosen], buffer[-1] = buffer[-1], buffer[chosen]
-            size -= size_of(buffer[-1])
+            size -= _size(buffer[-1])
             yield buffer.pop()
     rng.shuffle(buffer)
     yield from buffer
@@ -133,18 +104,18 @@ def _shuffled(samples: Iterator[Members], seed: int) -> Iterator[Members]:
 
 def _from_iterable(
     dataset: Iterable[Any], start: int, seed: int | None, workers: int, compress: Compress
-) -> Iterator[Packed]:
+) -> Iterator[Members]:
     """Read by this thread alone, since nothing says that it can be split; compressed by others."""
     samples = (members_of(sample, number, compress) for number, sample in enumerate(dataset))
-    ordered = enumerate(samples if seed is None else _shuffled(samples, seed))
+    ordered = samples if seed is None else _shuffled(samples, seed)
     if sum(1 for _ in itertools.islice(ordered, start)) < start:
         raise ValueError(
             f"pack: {start:,} samples are packed already, and the dataset now has fewer"
         )
-    pending: collections.deque[Future[Packed]] = collections.deque()
+    pending: collections.deque[Future[Members]] = collections.deque()
     with ThreadPoolExecutor(max(workers, 1)) as pool:
-        for position, members in ordered:
-            pending.append(pool.submit(_packed, members, position))
+        for members in ordered:
+            pending.append(pool.submit(_compressed, members))
             if len(pending) > 4 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -157,7 +128,7 @@ def pack(
     shuffle: bool = False,
     seed: int = 0,
     workers: int | None = None,
-    compress: Compress = True,
+    compress: Compress = False,
     shard_bytes: int = 256 << 20,
     progress: bool | None = None,
 ) -> int:
@@ -168,7 +139,8 @@ def pack(
 
     shuffle: pack in a random order, which mixes a sorted dataset better than reading can.
     workers: processes that read a map dataset, or threads that compress an iterable one.
-    compress: gzip what shrinks by it; or False; or a dict that says so for fields, by dotted path.
+    compress: gzip the fields that shrink by it, which costs speed in reading. A dict does the
+        same, and decides for the fields that it names by dotted path.
     """
     is_map = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     is_map = is_map and not isinstance(dataset, IterableDataset)
@@ -193,12 +165,13 @@ def pack(
                 f"pack: resuming after the {writer.samples:,} samples in {folder}; if the dataset "
                 "has changed since, delete that folder and pack again"
             )
+        names = Names(Path(folder, shard_name(0)) if writer.samples else None)
         read = _from_map if is_map else _from_iterable
         with progress_bar("pack", length, "sample", progress) as advance:
             advance(writer.samples)
-            for packed in read(dataset, writer.samples, used_seed, workers, compress):
+            for members in read(dataset, writer.samples, used_seed, workers, compress):
                 with naming("pack", folder):  # an error of the dataset's own stays as it is
-                    writer.add(*packed)
+                    writer.add(*names.tar_of(members, writer.samples))
                 advance(1)
         with naming("pack", folder):
             writer.finish()

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,13 +15,13 @@ import numpy as np
 
 from .._util import checks, json_files
 from .._util.files import naming, replacing
-from ._layout import BLOCK, INDEX, JOURNAL, MANIFEST, RECORD, VERSION, manifest_of, shard_name
+from ._layout import BLOCK, BLOCK_BYTES, JOURNAL, PACKED, RECORD, VERSION, manifest_of, shard_name
 
 _JOURNAL_FORMAT = "torchpace.packing"
 _BLOCKS, _RECORDS = "packing.blocks", "packing.records"
-_BLOCK_BYTES = 2 << 20
+_INDEX, _MANIFEST = PACKED.index, PACKED.manifest
 _END_OF_TAR = bytes(1024)
-_OUR_PARTIAL = re.compile(rf"\.({JOURNAL}|{INDEX}|{MANIFEST})\.[0-9a-f]{{8}}\.partial")
+_OUR_PARTIAL = re.compile(rf"\.({JOURNAL}|{_INDEX}|{_MANIFEST})\.[0-9a-f]{{8}}\.partial")
 
 
 @dataclass
@@ -91,8 +92,8 @@ class Writer:
 
     def _refuse_other_files(self) -> None:
         names = [name for name in os.listdir(self._folder) if not _OUR_PARTIAL.fullmatch(name)]
-        if MANIFEST in names or (names and JOURNAL not in names and names != [_RECORDS]):
-            what = "a finished pack" if MANIFEST in names else f"other files, such as {names[0]!r}"
+        if _MANIFEST in names or (names and JOURNAL not in names and names != [_RECORDS]):
+            what = "a finished pack" if _MANIFEST in names else f"other files, such as {names[0]!r}"
             raise FileExistsError(f"pack: {self._folder} holds {what}; pass a new or empty folder")
 
     def _keep(self, file: BinaryIO) -> BinaryIO:
@@ -127,19 +128,19 @@ class Writer:
                 json.dumps({"format": _JOURNAL_FORMAT, "version": VERSION, **fields}).encode()
             )
 
-    def add(self, tar: bytes, checksum: int, unpacked: int) -> None:
+    def add(self, tar: bytes, unpacked: int) -> None:
         if self._tar is None:
             self._tar = (self._folder / shard_name(len(self._shards))).open("wb", 1 << 20)
             self._block_start = 0
         self._tar.write(tar)
-        self._records.write(np.array((len(tar), checksum), RECORD).tobytes())
+        self._records.write(np.array((len(tar), zlib.crc32(tar)), RECORD).tobytes())
         self.samples += 1
         self._in_shard += 1
         self._in_block += 1
         self._unpacked += unpacked
         if self._tar.tell() >= self._shard_bytes:
             self._end_shard(self._tar)
-        elif max(self._tar.tell() - self._block_start, self._unpacked) >= _BLOCK_BYTES:
+        elif max(self._tar.tell() - self._block_start, self._unpacked) >= BLOCK_BYTES:
             self._end_block(self._tar)
 
     def _end_block(self, tar: BinaryIO) -> None:
@@ -170,13 +171,13 @@ class Writer:
         for path in itertools.takewhile(Path.exists, later):  # of an earlier attempt
             path.unlink()
         blocks = (folder / _BLOCKS).read_bytes()
-        with replacing("pack", folder / INDEX) as index:
+        with replacing("pack", folder / _INDEX) as index:
             index.write(blocks)
             self._records.seek(0)
             shutil.copyfileobj(self._records, index)
             _sync(index)
-        with replacing("pack", folder / MANIFEST) as manifest:
-            manifest.write(manifest_of(self._shards, blocks))
+        with replacing("pack", folder / _MANIFEST) as manifest:
+            manifest.write(manifest_of(PACKED, self._shards, blocks))
             _sync(manifest)
         for name in (
             JOURNAL,

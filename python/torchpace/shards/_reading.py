@@ -1,0 +1,56 @@
+"""One reader's samples, window by window, with the next window on its way."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from ._cache import Cache
+from ._decode import Decoder, files_of
+from ._layout import PACKED, Layout
+from ._plan import Piece, Schedule
+from ._sources import source_of
+
+
+def read(
+    layout: Layout, schedule: Schedule, threads: int, cache: Cache | None
+) -> Generator[Any, None, None]:
+    """Yields samples, and an error in the place of each that cannot be read."""
+    source = source_of(layout, threads, cache)
+    decode, take = Decoder().decode if layout.kind == PACKED else files_of, source.take
+
+    def submit(window: list[Piece]) -> list[Any]:
+        return [source.submit(piece.block, piece.span) for piece in window]
+
+    windows = [*schedule.windows, []]
+    try:
+        ahead = submit(windows[schedule.first])
+        for number in range(schedule.first, len(schedule.windows)):
+            window, current = windows[number], ahead
+            ahead = submit(windows[number + 1])
+            order = schedule.order(number)
+            owners = np.repeat(np.arange(len(window)), [len(piece.chosen) for piece in window])
+            places = np.concatenate([_places(piece) for piece in window])
+            for owner, place in zip(owners[order].tolist(), places[order].tolist(), strict=True):
+                try:
+                    sample = decode(take(current[owner], place))
+                except (LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+                    sample = _explained(error, layout, window[owner], place)
+                yield sample
+    finally:
+        source.close()
+
+
+def _places(piece: Piece) -> Any:
+    """In its span."""
+    is_whole = len(piece.chosen) == len(piece.span)
+    return np.arange(len(piece.chosen)) if is_whole else piece.chosen - piece.span.start
+
+
+def _explained(error: Exception, layout: Layout, piece: Piece, place: int) -> Exception:
+    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+        return error  # of the network, and it says so
+    cause = str(error).removeprefix("ShardDataset: ")
+    fix = "repack" if layout.kind == PACKED else "call shards.index again"
+    where = layout.where(piece.block, piece.span.start + place)
+    return ValueError(f"ShardDataset: {where}: {cause}; copy the shard again, or {fix}")
