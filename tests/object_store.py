@@ -35,9 +35,9 @@ class Link:
             self.counts["stalled"] += stalls
             await asyncio.sleep(self.settings["latency_s"] + STALL_S * stalls)
             sending = asyncio.create_task(self.send(request, from_client, to_server))
-            if drops:  # in the reply's head, or in the middle of a long one
+            if drops:  # in the middle of a download, and else before the reply
                 self.counts["dropped"] += 1
-                reply = await from_server.read()
+                reply = await from_server.read() if request.startswith(b"GET") else b""
                 to_client.write(reply[: len(reply) // 2])
             else:
                 await self.reply(from_server, to_client)

@@ -2,8 +2,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
-
 #include "interpreter/gil.h"
 #include "shards/reader.h"
 
@@ -13,9 +11,6 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 using namespace shards;
-
-// Below this, a copy into a bytearray is cheaper than an object that owns the memory.
-constexpr size_t kWorthSharing = 64 << 10;
 
 std::shared_ptr<Block> submit(Reader& self, std::string shard, uint64_t offset, uint64_t size,
                               uint64_t unpacked_size, uint64_t records_offset, uint32_t count,
@@ -37,38 +32,69 @@ std::shared_ptr<Block> unpack(const std::string& records, const py::buffer& tar,
   return block;
 }
 
-py::object object_of(Bytes& bytes, bool is_packed) {
-  if (!is_packed) return py::bytes(bytes.data.get(), bytes.size);
-  if (bytes.size < kWorthSharing) return py::bytearray(bytes.data.get(), bytes.size);
-  return py::memoryview(py::cast(std::move(bytes)));
+py::object text_of(std::string_view bytes, const char* errors) {
+  PyObject* text = PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), errors);
+  if (text == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(text);
+}
+
+py::object content_of(Member& member, bool is_packed) {
+  if (!is_packed) return py::bytes(member.bytes);
+  if (member.name == "json") return text_of(member.bytes, "surrogatepass");
+  if (!member.own.data) return py::bytearray(member.bytes.data(), member.bytes.size());
+  return py::memoryview(py::cast(std::move(member.own)));
 }
 
 py::dict take(Block& block, size_t position) {
   if (!block.error.empty()) throw py::value_error(block.error);
-  Block::Sample sample = std::move(block.samples.at(position));
-  if (!sample.error.empty()) throw py::value_error(sample.error);
+  if (block.errors.contains(position)) throw py::value_error(block.errors[position]);
   py::dict members;
-  for (auto& [name, bytes] : sample.members) {
-    const auto key = py::reinterpret_steal<py::object>(
-        PyUnicode_DecodeUTF8(name.data(), std::ssize(name), "surrogateescape"));
-    if (!key) throw py::error_already_set();
-    members[key] = object_of(bytes, block.is_packed);
+  for (size_t i = block.edges.at(position); i < block.edges.at(position + 1); ++i) {
+    Member member = std::exchange(block.members.list[i], {});
+    members[text_of(member.name, "surrogateescape")] = content_of(member, block.is_packed);
   }
   return members;
 }
 
-py::dict wait_and_take(Reader& self, Block& block, size_t position) {
+void wait_for(Reader& self, const Block& block) {
   while (!block.is_done) {
     if (self.is_forked()) throw std::runtime_error("an iterator cannot be used after a fork");
     interpreter::without_gil([&] { self.wait(block, std::chrono::milliseconds(50)); });
     interpreter::check_signals();
   }
-  return take(block, position);
 }
 
-bool is_sound(const Block& block) {
-  return std::ranges::all_of(block.samples, &std::string::empty, &Block::Sample::error);
-}
+// Takes samples from several blocks in a given order, which is random, and so slow for memory.
+class Window {
+ public:
+  // `order` has a block's number and a place in it for each sample. `block_of` waits for one.
+  Window(const py::bytes& order, size_t blocks, py::function block_of)
+      : blocks_(blocks), block_of_(std::move(block_of)) {
+    const std::string_view bytes = order;
+    order_.resize(bytes.size() / sizeof(Place));
+    bytes.copy(reinterpret_cast<char*>(order_.data()), order_.size() * sizeof(Place));
+  }
+
+  py::dict take_at(size_t number) {
+    const auto [owner, place] = order_.at(number);
+    if (!blocks_.at(owner)) blocks_[owner] = block_of_(owner).cast<std::shared_ptr<Block>>();
+    for (size_t ahead = 1; ahead <= Block::kWarmings && number + ahead < order_.size(); ++ahead) {
+      const Place& later = order_[number + ahead];
+      if (const Block* block = blocks_.at(later.owner).get()) block->warm(later.place, ahead);
+    }
+    return take(*blocks_[owner], place);
+  }
+
+ private:
+  struct Place {
+    uint32_t owner, place;
+  };
+  std::vector<Place> order_;
+  std::vector<std::shared_ptr<Block>> blocks_;
+  py::function block_of_;
+};
+
+bool is_sound(const Block& block) { return block.errors.empty(); }
 
 }  // namespace
 
@@ -83,7 +109,10 @@ PYBIND11_MODULE(_shards, module) {
       .def(py::init<std::string, size_t>())
       .def("submit", &submit, "shard"_a, "offset"_a, "size"_a, "unpacked_size"_a,
            "records_offset"_a, "count"_a, "first_wanted"_a, "wanted"_a, "is_packed"_a)
-      .def("take", &wait_and_take);
+      .def("wait", &wait_for);
+  py::class_<Window>(module, "Window")
+      .def(py::init<const py::bytes&, size_t, py::function>())
+      .def("take", &Window::take_at);
   module.def("unpack", &unpack, "records"_a, "tar"_a, "unpacked_size"_a, "is_packed"_a);
   module.def("take", &take);
 }

@@ -1,5 +1,7 @@
 #include "shards/block.h"
 
+#include "shards/checksum.h"
+
 namespace torchpace::shards {
 namespace {
 
@@ -17,8 +19,7 @@ uint32_t size_in(std::string_view records, size_t sample) {
 
 void Block::unpack(std::string_view records, std::string_view tar) {
   uint64_t budget = unpacked_size;
-  samples.resize(records.size() / kRecordBytes);
-  for (size_t i = 0; i < samples.size(); ++i) {
+  for (size_t i = 0; i < records.size() / kRecordBytes; ++i) {
     const std::string_view own = tar.substr(0, size_in(records, i));
     tar.remove_prefix(own.size());
     try {
@@ -26,9 +27,25 @@ void Block::unpack(std::string_view records, std::string_view tar) {
       if (checksum(own) != little_endian(records, i * kRecordBytes + 4)) {
         throw Damage("its bytes do not match the checksum in the index");
       }
-      samples[i].members = read_members(own, is_packed, budget);
+      read_members(own, is_packed, budget, members);
     } catch (const Damage& damage) {
-      samples[i].error = damage.what();
+      errors[i] = damage.what();
+    }
+    edges.push_back(members.list.size());
+  }
+}
+
+void Block::warm(size_t sample, size_t distance) const {
+  constexpr size_t kLine = 64, kMostBytes = 1024;  // the processor sees by itself how it goes on
+  if (sample + 1 >= edges.size()) return;
+  if (distance == kWarmings) return __builtin_prefetch(&edges[sample]);
+  for (size_t i = edges[sample]; i < edges[sample + 1]; ++i) {
+    const Member& member = members.list[i];
+    __builtin_prefetch(&member);
+    if (distance > 1) continue;
+    __builtin_prefetch(member.name.data());
+    for (size_t at = 0; at < std::min(member.bytes.size(), kMostBytes); at += kLine) {
+      __builtin_prefetch(&member.bytes[at]);
     }
   }
 }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <map>
+#include <string>
 
 #include "shards/tar.h"
 
@@ -22,18 +24,19 @@ struct Block {
   uint32_t wanted = 0;
   bool is_packed = true;  // or else the tar is one that others wrote
 
-  struct Sample {
-    std::vector<Member> members;
-    std::string error;
-  };
-
-  // Readable once `is_done`.
-  std::vector<Sample> samples;  // the wanted ones
-  std::string error;            // for all of them
+  // Readable once `is_done`. Samples are numbered from the first wanted one.
+  Members members;
+  std::vector<size_t> edges{0};          // of the samples, among the members
+  std::map<size_t, std::string> errors;  // of single samples
+  std::string error;                     // for all of them
   std::atomic<bool> is_done = false;
 
   // Verifies and unpacks the wanted samples, given their records and their part of the tar.
   void unpack(std::string_view records, std::string_view tar);
+
+  // Brings a sample into the processor's cache, a pointer further each time that it comes nearer.
+  static constexpr size_t kWarmings = 3;
+  void warm(size_t sample, size_t distance) const;
 };
 
 }  // namespace torchpace::shards

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <optional>
+#include <string>
 #include <utility>
 
 namespace torchpace::shards {
@@ -25,26 +26,25 @@ void take(uint64_t& budget, uint64_t size) {
   budget -= size;
 }
 
-Bytes gunzip(std::string_view packed, uint64_t& budget) {
+void add_gunzipped(std::string_view name, std::string_view packed, uint64_t& budget,
+                   Members& members) {
   if (packed.size() < 18) throw Damage("a member is no gzip");
   uint64_t size = 0;
   for (size_t i = 1; i <= 4; ++i)
     size = size << 8 | static_cast<uint8_t>(packed[packed.size() - i]);
   if (size > kDeflateAtMost * packed.size()) throw Damage("a member's size is impossible");
   take(budget, size);
-  Bytes bytes(size);
   z_stream stream{};
   if (inflateInit2(&stream, 16 + MAX_WBITS) != Z_OK) throw std::bad_alloc();
   const std::unique_ptr<z_stream, decltype(&inflateEnd)> ender(&stream, inflateEnd);
   inflateValidate(&stream, 0);  // the sample's own checksum has covered these bytes
   stream.next_in = as_input(packed);
   stream.avail_in = static_cast<uInt>(packed.size());
-  stream.next_out = reinterpret_cast<Bytef*>(bytes.data.get());
+  stream.next_out = reinterpret_cast<Bytef*>(members.add(name, size));
   stream.avail_out = static_cast<uInt>(size);
   if (inflate(&stream, Z_FINISH) != Z_STREAM_END || stream.total_out != size) {
     throw Damage("a member does not decompress");
   }
-  return bytes;
 }
 
 std::string_view up_to_nul(std::string_view text) { return text.substr(0, text.find('\0')); }
@@ -96,22 +96,14 @@ struct Overrides {
   }
 };
 
-Bytes copy_of(std::string_view content, uint64_t& budget) {
+void add_copy(std::string_view name, std::string_view content, uint64_t& budget, Members& members) {
   take(budget, content.size());
-  Bytes bytes(content.size());
-  content.copy(bytes.data.get(), content.size());
-  return bytes;
+  content.copy(members.add(name, content.size()), content.size());
 }
 
 }  // namespace
 
-uint32_t checksum(std::string_view bytes) {
-  return static_cast<uint32_t>(crc32_z(0, as_input(bytes), bytes.size()));
-}
-
-std::vector<Member> read_members(std::string_view tar, bool is_packed, uint64_t& budget) {
-  std::vector<Member> members;
-  members.reserve(2);
+void read_members(std::string_view tar, bool is_packed, uint64_t& budget, Members& members) {
   for (Overrides pending; !tar.empty();) {
     if (tar.size() < kRecord) throw Damage("a member's header is not valid");
     const Header header(tar);
@@ -133,14 +125,12 @@ std::vector<Member> read_members(std::string_view tar, bool is_packed, uint64_t&
       name.remove_prefix(name.find('.') + 1);
       const bool is_gzipped = name.ends_with(".gz");
       name.remove_suffix(is_gzipped ? 3 : 0);
-      members.push_back({std::string(name), (is_gzipped ? gunzip : copy_of)(content, budget)});
+      (is_gzipped ? add_gunzipped : add_copy)(name, content, budget, members);
     } else {
       std::string path(own.name ? "" : header.folder());
-      members.push_back(
-          {path.append(path.empty() ? "" : "/").append(name), copy_of(content, budget)});
+      add_copy(path.append(path.empty() ? "" : "/").append(name), content, budget, members);
     }
   }
-  return members;
 }
 
 }  // namespace torchpace::shards

@@ -8,6 +8,7 @@
 
 #include "memory_file.h"
 #include "replay/diagnose.h"
+#include "shards/checksum.h"
 #include "shards/reader.h"
 #include "trace/filter.h"
 #include "trace/summary.h"
@@ -156,10 +157,10 @@ bool fuzz_shard(shards::Reader& reader, const File& index, const std::string& se
   const File shard(tar);
   const std::shared_ptr<shards::Block> block(new shards::Block{
       shard.path(), or_noise(0), or_noise(tar.size()), or_noise(9000), or_noise(0),
-      static_cast<uint32_t>(or_noise(1)), static_cast<uint32_t>(or_noise(0)), 1});
+      static_cast<uint32_t>(or_noise(1)), static_cast<uint32_t>(or_noise(0)), 1, rng() % 2 == 0});
   reader.submit(block);
   while (!block->is_done) reader.wait(*block, std::chrono::seconds(1));
-  return block->error.empty() && block->samples.at(0).error.empty();
+  return block->error.empty() && block->errors.empty();
 }
 
 }  // namespace
@@ -169,6 +170,7 @@ int main(int count, char** arguments) {
   for (int i = 2; i < count; ++i) seeds.push_back(contents_of(arguments[i]));
   std::string shard = contents_of("tests/data/v1/shards/shard-000000.tar");
   shard.resize(shard.size() - 1024);  // the end of the archive is no member
+  const std::string foreign = contents_of("tests/data/headers.tar");
   const File index;
   shards::Reader reader(index.path(), 2);
   const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(std::stoi(arguments[1]));
@@ -176,7 +178,7 @@ int main(int count, char** arguments) {
   for (; std::chrono::steady_clock::now() < end; ++rounds) {
     traces += fuzz_trace(rounds % 2 == 0 ? seeds[rng() % seeds.size()] : random_trace());
     diagnose(random_trace(), false);
-    samples += fuzz_shard(reader, index, shard);
+    samples += fuzz_shard(reader, index, rounds % 2 == 0 ? shard : foreign);
   }
   std::printf("%zu rounds: %zu traces and %zu samples were accepted\n", rounds, traces, samples);
 }

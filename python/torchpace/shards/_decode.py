@@ -4,7 +4,6 @@ import collections
 import functools
 import io
 import json
-import math
 import re
 import sys
 from typing import Any
@@ -17,26 +16,27 @@ _METADATA = re.compile(r"__[^/]*__(/|$)")
 
 
 @functools.lru_cache(maxsize=4096)
-def _header(raw: bytes) -> tuple[Any, tuple[int, ...], int, bool]:
+def _header(raw: bytes) -> tuple[tuple[int, ...], Any, Any]:
     file, npy = io.BytesIO(raw), np.lib.format
     read = (
         npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     )
     shape, is_fortran, dtype = read(file)
-    return dtype, shape, math.prod(shape), is_fortran
+    if dtype.hasobject:
+        raise ValueError("it holds an array of objects")
+    return shape, dtype, "F" if is_fortran else None
 
 
 def _array(data: Buffer) -> Any:
-    """It shares the buffer. `frombuffer` refuses objects, so nothing is ever unpickled."""
-    if data[6] >= 3:  # field names outside Latin-1
+    """It shares the buffer."""
+    if (version := data[6]) == 1:
+        start = 10 + data[8] + (data[9] << 8)
+    elif version == 2:
+        start = 12 + int.from_bytes(data[8:12], "little")
+    else:  # field names outside Latin-1
         return np.load(io.BytesIO(data), allow_pickle=False)
-    start = (
-        10 + data[8] + (data[9] << 8) if data[6] == 1 else 12 + int.from_bytes(data[8:12], "little")
-    )
-    dtype, shape, count, is_fortran = _header(bytes(data[:start]))
-    if not dtype.itemsize:
-        return np.empty(shape, dtype)
-    return np.frombuffer(data, dtype, count, start).reshape(shape, order="F" if is_fortran else "C")
+    shape, dtype, order = _header(bytes(data[:start]))
+    return np.ndarray(shape, dtype, data, start, None, order)
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,12 +63,12 @@ def _make(module: str, name: str, fields: tuple[str, ...], items: list[Any]) -> 
 
 class Decoder:
     def __init__(self) -> None:
-        self._members: dict[str, Buffer] = {}
+        self._members: dict[str, Any] = {}
         self._parse = json.JSONDecoder(object_hook=self._revive).raw_decode
 
-    def decode(self, members: dict[str, Buffer]) -> Any:
+    def decode(self, members: dict[str, Any]) -> Any:
         self._members = members
-        return self._parse(str(members["json"], "utf-8", "surrogatepass"))[0]
+        return self._parse(members["json"])[0]
 
     def _revive(self, node: dict[str, Any]) -> Any:
         tag = node.get("$")

@@ -1,10 +1,11 @@
 """One reader's samples, window by window, with the next window on its way."""
 
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, cast
 
 import numpy as np
 
+from .. import _shards
 from ._cache import Cache
 from ._decode import Decoder, files_of
 from ._layout import PACKED, Layout
@@ -17,24 +18,32 @@ def read(
 ) -> Generator[Any, None, None]:
     """Yields samples, and an error in the place of each that cannot be read."""
     source = source_of(layout, threads, cache)
-    decode, take = Decoder().decode if layout.kind == PACKED else files_of, source.take
+    decode = Decoder().decode if layout.kind == PACKED else files_of
 
     def submit(window: list[Piece]) -> list[Any]:
         return [source.submit(piece.block, piece.span) for piece in window]
+
+    def taker(order: Any, submitted: list[Any]) -> Callable[[int], dict[str, Any]]:
+        def block_of(owner: int) -> _shards.Block:
+            return cast(_shards.Block, source.result(submitted[owner]))
+
+        return _shards.Window(order.tobytes(), len(submitted), block_of).take
 
     windows = [*schedule.windows, []]
     try:
         ahead = submit(windows[schedule.first])
         for number in range(schedule.first, len(schedule.windows)):
-            window, current = windows[number], ahead
-            ahead = submit(windows[number + 1])
-            order = schedule.order(number)
+            window = windows[number]
             owners = np.repeat(np.arange(len(window)), [len(piece.chosen) for piece in window])
             places = np.concatenate([_places(piece) for piece in window])
-            for owner, place in zip(owners[order].tolist(), places[order].tolist(), strict=True):
+            order = np.stack([owners, places], 1).astype(np.uint32)[schedule.order(number)]
+            take = taker(order, ahead)  # which frees the window before
+            ahead = submit(windows[number + 1])
+            for position in range(len(order)):
                 try:
-                    sample = decode(take(current[owner], place))
+                    sample = decode(take(position))
                 except (LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+                    owner, place = order[position].tolist()
                     sample = _explained(error, layout, window[owner], place)
                 yield sample
     finally:

@@ -23,7 +23,6 @@ class Files:
         self._layout = layout
         index = os.fsencode(f"{layout.folder}/{layout.kind.index}")
         self._reader = _shards.Reader(index, threads)
-        self.take: Callable[[Any, int], dict[str, Any]] = self._reader.take
 
     def submit(self, block: int, span: range) -> Any:
         layout = self._layout
@@ -39,6 +38,10 @@ class Files:
             wanted=len(span),
             is_packed=layout.kind == PACKED,
         )
+
+    def result(self, block: Any) -> Any:
+        self._reader.wait(block)
+        return block
 
     def close(self) -> None:
         pass
@@ -62,10 +65,10 @@ class Requests:
         self._work.put((future, block, span))
         return future
 
-    def take(self, future: Any, position: int) -> dict[str, Any]:
+    def result(self, future: Any) -> Any:
         if os.getpid() != self._process:
             raise RuntimeError("an iterator cannot be used after a fork")
-        return _shards.take(future.result(), position)
+        return future.result()
 
     def close(self) -> None:
         self._is_closed = True
