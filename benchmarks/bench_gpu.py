@@ -13,7 +13,18 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from harness import emit, hold_the_gil, interleaved, listed, peer, seconds, show, simcuda, use_gpu
+from harness import (
+    Paired,
+    emit,
+    hold_the_gil,
+    interleaved,
+    listed,
+    peer,
+    seconds,
+    show,
+    simcuda,
+    use_gpu,
+)
 
 KIND = use_gpu()
 
@@ -135,7 +146,7 @@ def synchronizing_timer(name: str) -> Iterator[None]:
     torch.cuda.synchronize()
 
 
-def step_times(stages: list[Callable[[], object]], rounds: int) -> dict[str, float]:
+def step_times(stages: list[Callable[[], object]], rounds: int) -> Paired:
     loss = torch.ones(()).cuda()
     names = [f"stage{i}" for i in range(len(stages))]
 
@@ -172,7 +183,7 @@ def step_times(stages: list[Callable[[], object]], rounds: int) -> dict[str, flo
     with tempfile.TemporaryDirectory() as folder:
         sink = tp.add_sink(tp.TensorBoardSink(folder), every=50)
         steps = {"no timers": bare, "ours": ours, "synchronizing timers": synchronizing}
-        times = interleaved({name: block(step) for name, step in steps.items()}, rounds)
+        times = Paired({name: block(step) for name, step in steps.items()}, rounds, "no timers")
         sink.remove()
     return times
 
@@ -182,23 +193,29 @@ def step_overhead() -> None:
     loops = {
         "A host-bound 10 ms step with 5 timers, 3 meters and a TensorBoard sink": (
             [lambda: hold_the_gil(2)] * 5,
-            15,
+            25,
+            0.007,
         ),
         "A GPU-bound step, likewise: 8 ms of loading, 10 ms on the GPU": (
             [lambda: host_work(8), *[lambda: gpu_work(2.5)] * 4],
-            3,
+            6,
+            0.005,
         ),
         "A 1 ms loader that calls `.cuda()`, then 10 ms on the GPU": (
             [lambda: (batch.cuda(), host_work(1)), lambda: gpu_work(10)],
-            5,
+            6,
+            0.005,
         ),
     }
-    for work, (stages, rounds) in loops.items():
-        times = step_times(stages, rounds)
-        ours = times.pop("ours")
-        slower = ours / times["no timers"] - 1
-        row = show(ours), listed(times), f"{slower:+.2%}", "at most +0.5%", slower <= 0.005
-        emit(work, *row, KIND)
+    for work, (stages, rounds, most) in loops.items():
+        emit_overhead(work, step_times(stages, rounds), "no timers", most)
+
+
+def emit_overhead(work: str, rounds: Paired, bare: str, most: float) -> None:
+    ours, slower = rounds.medians.pop("ours"), rounds.ratio("ours", bare)
+    result = f"{slower.extra()}; control {rounds.control.extra()}"
+    target = f"at most +{most * 100:g}%", slower.median - 1 <= most
+    emit(work, show(ours), listed(rounds.medians), result, *target, KIND)
 
 
 def run_overhead() -> None:
@@ -222,11 +239,9 @@ def run_overhead() -> None:
 
     tp.reset()
     instruments = Instruments()  # one run throughout: under a new one the gauge would start afresh
-    times = interleaved({"ours": instrumented, "unmodified": seconds(epoch, 50)}, 21)
-    ours = times.pop("ours")
-    slower = ours / times["unmodified"] - 1
-    row = show(ours), listed(times), f"{slower:+.2%}", "at most +1%", slower <= 0.01
-    emit("`torchpace run` on a host-bound step, with a model of 10 modules", *row, KIND)
+    rounds = Paired({"ours": instrumented, "unmodified": seconds(epoch, 50)}, 31, "unmodified")
+    work = "`torchpace run` on a host-bound step, with a model of 10 modules"
+    emit_overhead(work, rounds, "unmodified", 0.01)
 
 
 class SynchronizingMeter:

@@ -8,7 +8,8 @@ none, because passing 200 tensors between processes would dwarf all else. Peers 
 The bound is what no prefetcher can beat. It is the largest of three times: making a batch with no
 loader around it, at its quickest; the copy; and the kernel. The simulated link is slowed to make a
 case copy-bound, and its copies cost no CPU. Step times are the means of 40 steps after 8 of
-warm-up, over 3 rounds. timm takes pairs only, and also normalizes them.
+warm-up, over 3 rounds, or 7 where an interval is given. timm takes pairs only, and also normalizes
+them.
 
 Pinned memory is measured in a process for each contender, on batches of 1 kB to 4 MB. The consumer
 is never more than 8 batches ahead of the GPU.
@@ -26,7 +27,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from harness import emit, hold_the_gil, interleaved, listed, peer, seconds, show, simcuda, use_gpu
+from harness import (
+    Paired,
+    emit,
+    hold_the_gil,
+    interleaved,
+    listed,
+    peer,
+    seconds,
+    show,
+    simcuda,
+    use_gpu,
+)
 
 KIND = use_gpu()
 
@@ -161,11 +173,17 @@ def steps() -> None:
                 seconds(functools.partial(dataset.__getitem__, i))() for i in range(10)
             )
             with link(bytes_per_second=size / copy_ms * 1e3):
-                times = interleaved(measures, 3)
+                is_close = make is images and bound == "compute"
+                rounds = Paired(measures, 7, "ours") if is_close else None
+                times = rounds.medians if rounds else interleaved(measures, 3)
                 ideal = max(times.pop("bare"), copy_time(sample), compute_ms / 1e3)
             ours = times.pop("ours")
             over, behind = ours / ideal - 1, ours / min(times.values()) - 1
             result = f"{over:+.1%} on the bound of {show(ideal)}; {behind:+.1%} on the best peer"
+            if rounds:
+                ratio = rounds.ratio("ours", min(times, key=times.__getitem__))
+                behind, result = ratio.median - 1, result.split(";")[0]
+                result += f"; {ratio.extra()} on the best peer; control {rounds.control.extra()}"
             target = "within 5%, and behind no peer (1% is noise)"
             met = over <= 0.05 and behind <= 0.01
             emit(f"{name}, {bound}-bound", show(ours), listed(times), result, target, met, KIND)
@@ -200,15 +218,17 @@ def gil_bound() -> None:
         found = contenders(make, 0, 1)
         found["bare"] = lambda make=make: itertools.repeat(tree_map(torch.Tensor.cuda, make(0)))
         with link():
-            times = interleaved(
-                {k: lambda n=n: step_time(n(), lambda: hold_the_gil(20)) for k, n in found.items()},
-                5,
-            )
-        ours, ideal = times.pop("ours"), times.pop("bare")
-        slower = ours / ideal - 1
-        result = f"{slower:+.1%} on batches already on the device"
+            step = functools.partial(hold_the_gil, 20)
+            measures = {k: lambda n=n, step=step: step_time(n(), step) for k, n in found.items()}
+            rounds = Paired(measures, 7, "bare")
+        times = {k: value for k, value in rounds.medians.items() if k not in ("ours", "bare")}
+        slower = rounds.ratio("ours", "bare")
+        behind = rounds.ratio("ours", min(times, key=times.__getitem__))
+        result = f"{slower.extra()} on batches already on the device; {behind.extra()} on the best "
+        result += f"peer; control {rounds.control.extra()}"
         work = f"A 20 ms step that holds the GIL, {name} from 1 worker"
-        emit(work, show(ours), listed(times), result, "at most +3%", slower <= 0.03, KIND)
+        target = "at most +3%, and ahead of every peer", slower.median <= 1.03 and behind.high < 1
+        emit(work, show(rounds.medians["ours"]), listed(times), result, *target, KIND)
 
 
 def pinned_bytes_of(name: str) -> None:

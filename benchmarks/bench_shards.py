@@ -1,10 +1,11 @@
 """Shards.
 
-A sample is an array and a label. Every figure is a whole shuffled epoch, start-up included, with
-checksums on. "Random" arrays do not compress; "smooth" ones shrink about threefold.
+A sample is an array and a label. A dataset has 600 MB of "random" arrays, which do not compress,
+or 300 MB of "smooth" ones, which shrink about threefold. Every figure is a whole shuffled epoch,
+start-up included, with checksums on.
 
 From the page cache no reader has workers or batches, and each decodes to arrays. litdata reads its
-own format, uncompressed. webdataset reads our tars.
+own format, uncompressed. webdataset reads our tars once, up to the 30,000th sample.
 
 Modelled storage adds 2 ms to each open and read and caps all readers together at 110 MB/s, through
 `benchmarks/slow_storage.cpp`. The share of that cap counts the samples' own bytes. The object store
@@ -17,9 +18,11 @@ batch of 256; a full shuffle gives 92.4.
 
 import contextlib
 import io
+import itertools
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -72,7 +75,8 @@ def on_slow_storage(folder: Path) -> None:
         return sum(len(batch["y"]) for batch in loader) / (time.perf_counter() - start)
 
     files = DataLoader(Files(folder / "files"), 64, shuffle=True, num_workers=2)
-    ours = DataLoader(shards.ShardDataset(folder / "random"), 64, num_workers=2)
+    (dataset := shards.ShardDataset(folder / "random")).set_epoch(0)
+    ours = DataLoader(dataset, 64, num_workers=2)
     rates = interleaved(
         {"ours": lambda: samples_a_second(ours), "files": lambda: samples_a_second(files)}, 3
     )
@@ -104,7 +108,10 @@ def from_the_page_cache(
     if webdataset := peer("webdataset"):
         tars = sorted(map(str, (folder / "ours").glob("*.tar")))
         theirs = webdataset.WebDataset(tars, shardshuffle=10).shuffle(1000).decode()
-        slow["webdataset"] = epoch(theirs)()
+        count = min(len(dataset), COUNT)
+        slow["webdataset"] = seconds(
+            lambda: sum(1 for _ in itertools.islice(theirs, count)), count
+        )()
     rounds = Paired(contenders, 9, twice="ours")
     rates = {name: 1 / each for name, each in (rounds.medians | slow).items()}
     mine, gain = rates.pop("ours"), rounds.ratio("litdata" if litdata else "ours", "ours")
@@ -125,7 +132,8 @@ def from_an_object_store(folder: Path) -> None:
         for workers in (0, 2):
             loader = DataLoader(dataset, 64, num_workers=workers)
             with store.link(latency_s=0.03, bytes_per_s=50e6):
-                took = seconds(lambda loader=loader: sum(1 for _ in loader))()
+                epoch = seconds(lambda loader=loader: sum(1 for _ in loader))
+                took = statistics.median(epoch() for _ in range(3))
             share = size / took / 50e6
             row = rate(COUNT / took), "", f"{share:.1%} of the cap", "at least 90%", share >= 0.9
             emit(f"20 kB samples from S3, {workers} workers", *row, "modelled")
@@ -164,9 +172,9 @@ def main() -> None:
         from_an_object_store(folder / "remote")
         smooth = Made(COUNT // 2, levels=16)
         for row in (
-            ("3 kB, random", Made(2 * COUNT, 3000), 1.5),
+            ("3 kB, random", Made(200_000, 3000), 1.5),
             ("20 kB, random", Made(COUNT), 1),
-            ("500 kB, random", Made(2000, 500_000), 1),
+            ("500 kB, random", Made(1200, 500_000), 1),
             ("20 kB, smooth", smooth, 0.7),
             ("20 kB, smooth, `compress=True`", smooth, None, True),
         ):

@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import emit, interleaved, listed, peer, seconds, show
+from harness import Paired, emit, interleaved, listed, peer, seconds, show
 from torchpace import trace
 
 REAL = Path(os.environ.get("TORCHPACE_TRACES", ""))
@@ -71,10 +71,10 @@ def against_peers(folder: Path) -> None:
     contenders = {"ours": fresh, "json": seconds(lambda: json.dumps(json.loads(path.read_bytes())))}
     if orjson := peer("orjson"):
         contenders["orjson"] = seconds(lambda: orjson.dumps(orjson.loads(path.read_bytes())))
-    times = interleaved(contenders, 7)
-    mine = times.pop("ours")
-    gain = times["json"] / mine
-    row = show(mine), listed(times), f"{gain:.1f} times json", "at least 10", gain >= 10
+    rounds = Paired(contenders, 15, twice="ours")
+    mine, gain = rounds.medians.pop("ours"), rounds.ratio("json", "ours")
+    result = f"{gain.times(1)} times json; control {rounds.control.times()}"
+    row = show(mine), listed(rounds.medians), result, "at least 25", gain.median >= 25
     emit(f"Filtering {which}", *row)
 
     if hta := peer("hta.trace_analysis"):

@@ -38,11 +38,27 @@ py::object text_of(std::string_view bytes, const char* errors) {
   return py::reinterpret_steal<py::object>(text);
 }
 
+py::object buffer_of(Member& member) {
+  if (!member.own.data) return py::bytearray(member.bytes.data(), member.bytes.size());
+  return py::memoryview(py::cast(std::move(member.own)));
+}
+
+// What comes before an array's items. Its length has two bytes in version 1, and later four.
+std::string_view npy_header(std::string_view bytes) {
+  const size_t end = bytes.size() > 6 && bytes[6] == 1 ? 10 : 12;
+  size_t length = 0;
+  for (size_t i = std::min(end, bytes.size()); i-- > 8;) {
+    length = length << 8 | static_cast<uint8_t>(bytes[i]);
+  }
+  return bytes.substr(0, end + length);
+}
+
 py::object content_of(Member& member, bool is_packed) {
   if (!is_packed) return py::bytes(member.bytes);
   if (member.name == "json") return text_of(member.bytes, "surrogatepass");
-  if (!member.own.data) return py::bytearray(member.bytes.data(), member.bytes.size());
-  return py::memoryview(py::cast(std::move(member.own)));
+  if (!member.name.ends_with(".npy")) return buffer_of(member);
+  py::bytes header(npy_header(member.bytes));
+  return py::make_tuple(std::move(header), buffer_of(member));
 }
 
 py::dict take(Block& block, size_t position) {

@@ -28,7 +28,7 @@ class Parser {
   const char* parse_event(const char* p, Event& event) {
     if (*p != '{') return fail(p, "expected an event, which is an object");
     return object(p, [&](std::string_view key, const char* at) -> const char* {
-      if (key == "args" && *at == '{') {
+      if (is(key, "args") && *at == '{') {
         const char* after = object(at, [&](std::string_view inner, const char* value_at) {
           return field(value_at, argument_of(event, inner), Place::kInObject, 2);
         });
@@ -46,28 +46,28 @@ class Parser {
   const char* problem = "";
 
  private:
-  static std::string_view* field_of(Event& event, std::string_view key) {
-    if (key == "ph") return &event.ph;
-    if (key == "ts") return &event.ts;
-    if (key == "id") return &event.id;
-    if (key == "cat") return &event.cat;
-    if (key == "pid") return &event.pid;
-    if (key == "tid") return &event.tid;
-    if (key == "dur") return &event.dur;
-    return key == "name" ? &event.name : nullptr;
+  [[gnu::always_inline]] static std::string_view* field_of(Event& event, std::string_view key) {
+    if (is(key, "ph")) return &event.ph;
+    if (is(key, "ts")) return &event.ts;
+    if (is(key, "id")) return &event.id;
+    if (is(key, "cat")) return &event.cat;
+    if (is(key, "pid")) return &event.pid;
+    if (is(key, "tid")) return &event.tid;
+    if (is(key, "dur")) return &event.dur;
+    return is(key, "name") ? &event.name : nullptr;
   }
 
-  static std::string_view* argument_of(Event& event, std::string_view key) {
-    if (key == "correlation") return &event.correlation;
-    if (key == "device") return &event.device;
-    if (key == "stream" || key == "sycl queue") return &event.stream;
-    if (key == "bytes") return &event.bytes;
-    if (key == "original_stream") return &event.original_stream;
-    if (key == "cuda_sync_kind") return &event.sync_kind;
-    if (key == "Process Group Ranks") return &event.group;
-    if (key == "wait_on_stream") return &event.awaited_stream;
-    if (key == "wait_on_cuda_event_record_corr_id") return &event.awaited_record;
-    return key == "name" || key == "labels" ? &event.label : nullptr;
+  [[gnu::always_inline]] static std::string_view* argument_of(Event& event, std::string_view key) {
+    if (is(key, "correlation")) return &event.correlation;
+    if (is(key, "device")) return &event.device;
+    if (is(key, "stream") || is(key, "sycl queue")) return &event.stream;
+    if (is(key, "bytes")) return &event.bytes;
+    if (is(key, "original_stream")) return &event.original_stream;
+    if (is(key, "cuda_sync_kind")) return &event.sync_kind;
+    if (is(key, "Process Group Ranks")) return &event.group;
+    if (is(key, "wait_on_stream")) return &event.awaited_stream;
+    if (is(key, "wait_on_cuda_event_record_corr_id")) return &event.awaited_record;
+    return is(key, "name") || is(key, "labels") ? &event.label : nullptr;
   }
 
   const char* fail(const char* at, const char* why) {
@@ -134,7 +134,7 @@ class Parser {
   [[gnu::always_inline]] const char* object(const char* p, Member member) {
     return items(p, '}', [&](const char* at) __attribute__((always_inline)) -> const char* {
       if (*at != '"') return fail(at, "expected a key in quotes");
-      const char* quote = skip_string_body(at + 1);
+      const char* quote = skip_key_body(at + 1);
       if (*quote != '"') return fail(quote, "a key holds an invalid byte");
       const char* colon = skip_space(quote + 1);
       if (*colon != ':') return fail(colon, "expected ':'");

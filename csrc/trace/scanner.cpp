@@ -4,13 +4,14 @@
 
 #include "trace/error.h"
 #include "trace/parser.h"
+#include "trace/scout.h"
 
 namespace torchpace::trace {
 namespace {
 
 using namespace std::string_view_literals;
 
-constexpr size_t kChunk = 256 << 10;
+constexpr size_t kChunk = 256 << 10, kSharedChunk = 2 << 20;  // the latter for two threads
 // A parse that ends this near the buffer's end may have been cut short, and is tried again.
 constexpr ptrdiff_t kLookahead = 512;
 
@@ -49,11 +50,14 @@ class Scanner {
 
   // Drops what is behind us, and at least doubles what is ahead.
   void refill() {
+    scout_.stop();
     const size_t left = size_ - position_;
     if (left > kMaxValueBytes) fail(here(), "an event or value is larger than the limit of 64 MiB");
     std::memmove(buffer_.data(), here(), left);
     base_ += std::exchange(position_, 0);
-    const size_t wanted = std::min(left + std::max(left, kChunk), kMaxValueBytes + kChunk);
+    const bool shares = base_ > 0 && !source_.is_gzip();  // gzip keeps a second thread busy
+    const size_t more = std::max(left, shares ? kSharedChunk : kChunk);
+    const size_t wanted = std::min(left + more, kMaxValueBytes + kChunk);
     if (buffer_.size() < wanted + kPadding) buffer_.resize(wanted + kPadding);
     for (size_ = left; size_ < wanted && !at_end_;) {
       const size_t added = source_.read(buffer_.data() + size_, wanted - size_);
@@ -61,6 +65,7 @@ class Scanner {
       size_ += added;
     }
     std::memset(buffer_.data() + size_, 0, kPadding);
+    if (shares) scout_.start(here(), end(), kLookahead);
   }
 
   [[noreturn]] void fail(const char* at, const std::string& problem) const {
@@ -137,13 +142,21 @@ class Scanner {
     return next != closer;
   }
 
+  const Event& next_event() {
+    if (const Scout::Found* found = scout_.found_at(here())) {
+      position_ = static_cast<size_t>(found->end - buffer_.data());
+      return found->event;
+    }
+    consume([&](auto& parser, const char* p) { return parser.parse_event(p, event_ = {}); });
+    return event_;
+  }
+
   void event_list(std::string_view closing) {
     has_list_ = true;
     ++position_;
     commit(closing);
     for (bool is_first = true; next_item(']', is_first); is_first = false) {
-      Event event;
-      consume([&](auto& parser, const char* p) { return parser.parse_event(p, event = {}); });
+      const Event& event = next_event();
       has_phase_ |= !event.ph.empty();
       ++result_.events;
       visitor_.on_event(event, {result_.length, offset_of(here()), is_first});
@@ -234,6 +247,8 @@ class Scanner {
   bool has_list_ = false;
   bool has_phase_ = false;
   std::vector<Edit> edits_;
+  Event event_;
+  Scout scout_;  // after the buffer that it reads
 };
 
 }  // namespace

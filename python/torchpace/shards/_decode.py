@@ -6,7 +6,8 @@ import io
 import json
 import re
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,27 +17,17 @@ _METADATA = re.compile(r"__[^/]*__(/|$)")
 
 
 @functools.lru_cache(maxsize=4096)
-def _header(raw: bytes) -> tuple[tuple[int, ...], Any, Any]:
-    file, npy = io.BytesIO(raw), np.lib.format
-    read = (
-        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    )
+def _array_maker(header: bytes) -> Callable[[Buffer], Any]:
+    """For a .npy file that begins so. The array shares the buffer."""
+    file, npy = io.BytesIO(header), np.lib.format
+    if (version := npy.read_magic(file)) >= (3, 0):  # field names outside Latin-1
+        return lambda data: np.load(io.BytesIO(data), allow_pickle=False)
+    read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read(file)
     if dtype.hasobject:
         raise ValueError("it holds an array of objects")
-    return shape, dtype, "F" if is_fortran else None
-
-
-def _array(data: Buffer) -> Any:
-    """It shares the buffer."""
-    if (version := data[6]) == 1:
-        start = 10 + data[8] + (data[9] << 8)
-    elif version == 2:
-        start = 12 + int.from_bytes(data[8:12], "little")
-    else:  # field names outside Latin-1
-        return np.load(io.BytesIO(data), allow_pickle=False)
-    shape, dtype, order = _header(bytes(data[:start]))
-    return np.ndarray(shape, dtype, data, start, None, order)
+    start, order = len(header), cast(Any, "F" if is_fortran else None)
+    return lambda data: np.ndarray(shape, dtype, data, start, None, order)
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,6 +58,7 @@ class Decoder:
         self._parse = json.JSONDecoder(object_hook=self._revive).raw_decode
 
     def decode(self, members: dict[str, Any]) -> Any:
+        """JSON comes as text, and a .npy file as its header and its whole buffer."""
         self._members = members
         return self._parse(members["json"])[0]
 
@@ -75,8 +67,11 @@ class Decoder:
         if tag is None:
             return node
         data: Any = self._members[node["member"]] if "member" in node else None
-        if tag in ("tensor", "array", "scalar"):
-            array = np.array(node["value"], node["type"]) if data is None else _array(data)
+        if tag in {"array", "tensor", "scalar"}:
+            if data is None:
+                array = np.array(node["value"], node["type"])
+            else:
+                array = _array_maker(data[0])(data[1])
             if tag != "tensor":
                 return array if tag == "array" else array[()]
             if "dtype" not in node:

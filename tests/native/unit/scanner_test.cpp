@@ -56,6 +56,23 @@ TEST_CASE("events of every length survive the edges of buffers, plain and gzippe
   CHECK(Scanned(gzipped(text.substr(0, 999)) + gzipped(text.substr(999))).names == names);
 }
 
+TEST_CASE("what only looks like an event, or needs a repair, is read as in a small trace") {
+  for (const std::string& decoy : {std::string(R"(}, {})"), std::string("plain")}) {
+    std::vector<std::string> names;
+    std::string text = "[";
+    for (size_t i = 0; i < 60'000; ++i) {
+      names.push_back(std::to_string(i) + decoy);
+      const std::string args =
+          decoy == "plain" ? "1" : "[" + event("inner") + "," + event("in") + ",0]";
+      text += R"({"ph":"X","name":")" + names.back() + R"(","args":{"a":)" +
+              (i % 5000 == 0 ? "nan" : args) + "}},\n";
+    }
+    const Scanned found(text + event(names.emplace_back("last")) + "]");
+    CHECK(found.names == names);
+    CHECK(found.result.repairs.begin()->second == 12);
+  }
+}
+
 TEST_CASE("a trace cut at any byte is an error, and salvage keeps the whole events") {
   const std::string one = event("a"), text = "[" + one + "," + one + "," + one + "]";
   for (size_t size = one.size() + 2; size < text.size() - 1; ++size) {
