@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import shutil
+import warnings
 import zlib
 
 import numpy as np
@@ -146,6 +147,17 @@ def test_under_each_trainer_a_warning_names_the_fix_and_the_fix_works(tmp_path):
         epochs = [first["seen"][at : at + 12] + second["seen"][at : at + 12] for at in (0, 12)]
         assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24)) and epochs[0] != epochs[1]
         assert len(first["seen"]) == 24 and not first["said"] + second["said"]
+
+
+@pytest.mark.parametrize(("batch_size", "drop_last"), [(1, False), (8, False), (1, True)])
+def test_a_trainer_is_warned_of_batches_past_len(packed, capfd, batch_size, drop_last):
+    pytest.importorskip("lightning")
+    options = {"num_workers": 2, "worker_init_fn": lambda _: warnings.simplefilter("error")}
+    dataset = ShardDataset(packed, batch_size=batch_size)
+    loader = DataLoader(dataset, 8, drop_last=drop_last, **options)
+    is_longer, said = len(list(loader)) > len(loader), capfd.readouterr().err
+    assert is_longer == (batch_size == 1 and not drop_last) == bool(said)
+    assert not said or ("14 batches, but len(loader) is 13" in said and "batch_size=8" in said)
 
 
 def test_a_transform_cannot_end_an_epoch_in_silence(packed):

@@ -4,8 +4,10 @@ import collections
 import itertools
 import pickle
 import random
+import warnings
 
 import pytest
+import torch
 
 from torchpace.shards import ShardDataset, pack
 
@@ -82,6 +84,49 @@ def test_any_chain_of_interruptions_gives_each_sample_once(packed, seed):
     assert max(collections.Counter(seen).values(), default=1) == 1
     ranks = rng.randint(1, 7)
     assert_rest(seen, train(loaders_of(packed, ranks, 0, state, **options))[0], ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_advised", [False, True])
+def test_lightning_finishes_the_epoch_on_more_ranks_or_is_warned(packed, tmp_path, is_advised):
+    lightning = pytest.importorskip("lightning")
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self, rank, ranks, checkpoint):
+            super().__init__()
+            self.dataset = ShardDataset(packed, rank=rank, world_size=ranks, batch_size=BATCH)
+            if checkpoint and is_advised:
+                self.dataset.resume(torch.load(checkpoint))
+
+        def train_dataloader(self):
+            self.dataset.set_epoch(self.current_epoch)
+            return stateful.StatefulDataLoader(self.dataset, BATCH)
+
+        def training_step(self, batch):
+            seen.extend(batch[0].tolist())
+            if len(seen) == 20 * BATCH:
+                self.trainer.should_stop = True
+
+        def on_train_batch_end(self, *_):
+            if len(seen) == 20 * BATCH:
+                self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.ones(1, requires_grad=True)])
+
+    def fit(rank, ranks, checkpoint=None):
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+        trainer.fit(Model(rank, ranks, checkpoint), ckpt_path=checkpoint)
+
+    fit(0, 1)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        for rank in range(2):
+            fit(rank, 2, tmp_path / "last.ckpt")
+    assert any("dataset.resume(checkpoint)" in str(each.message) for each in heard) != is_advised
+    assert (set(seen) == set(range(COUNT))) == is_advised and len(seen) <= COUNT + 1
 
 
 def test_the_next_epoch_is_whole_again(packed):

@@ -10,6 +10,7 @@ import os
 import pkgutil
 import re
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -375,3 +376,13 @@ def is_generated(file: str) -> bool:
     cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     in_cache = bool(cache) and file.startswith(os.path.join(cache or "", ""))
     return in_cache or bool(re.search(r"^<eval_with_key|/torchinductor_|/triton/", file))
+
+
+def batch_size_being_kept() -> int | None:
+    """Of the DataLoader that is calling, if it keeps partial batches. For a warning of those."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+            indices, fetcher = map(frame.f_locals.get, ("possibly_batched_index", "self"))
+            drops_last = getattr(fetcher, "drop_last", True)
+            return len(indices) if isinstance(indices, list) and not drops_last else None
+    return None

@@ -2,11 +2,9 @@
 
 import json
 import os
-import sys
-import traceback
 from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -14,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .._util import checks
 from .._util.ranks import has_group, rank_and_size
 from .._util.warn import warn
-from . import _plan, _positions
+from . import _plan, _positions, _trainers
 from ._cache import Cache
 from ._layout import Layout
 from ._reading import read
@@ -26,6 +24,13 @@ _NOT_SET = -1
 def _shared(value: int) -> Any:
     """A tensor that workers see, persistent ones too."""
     return torch.tensor(value, device="cpu").share_memory_()
+
+
+class _TakenOver(NamedTuple):
+    epoch: int
+    after: str
+    left: int  # samples, for all ranks
+    taken: int  # by each rank before
 
 
 class ShardDataset(IterableDataset[Any]):
@@ -45,7 +50,7 @@ class ShardDataset(IterableDataset[Any]):
 
     # What an older pickle lacks.
     _cache: tuple[Path, int, str] | None = None
-    _taken_over: tuple[int, str, int] | None = None  # the epoch, its `after`, and what it has left
+    _taken_over: _TakenOver | None = None
     _resumes: torch.Tensor | None = None
     _own_resumes = 0
 
@@ -98,21 +103,8 @@ class ShardDataset(IterableDataset[Any]):
         return {**vars(self), "_inherited_rank": rank_and_size()}
 
     def _check_for_a_second_split(self) -> None:
-        """A forked worker has the stack of the call that started it."""
-        callers = (
-            frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
-        )
-        if (
-            not self._given_rank
-            and (size := self._rank()[1]) > 1
-            and "accelerate.data_loader" in callers
-        ):
-            warn(
-                f"ShardDataset: accelerate splits this rank's share among the {size} ranks again, "
-                "so most samples are never read; under accelerate or the Hugging Face Trainer, "
-                "pass rank=0, world_size=1",
-                once=True,
-            )
+        if not self._given_rank:
+            _trainers.check_for_a_second_split(self._rank()[1])
 
     def _rank(self) -> tuple[int, int]:
         is_told = get_worker_info() is not None and not has_group()
@@ -125,7 +117,8 @@ class ShardDataset(IterableDataset[Any]):
     def resume(self, state: Any) -> None:
         """Leaves the rest of an interrupted epoch to this run's ranks and workers, however many.
 
-        state: a StatefulDataLoader's `state_dict()` from any one rank, or a list of all ranks'.
+        state: a StatefulDataLoader's `state_dict()` from any one rank, a checkpoint that holds
+            one, or a list of all ranks'.
 
         Call it on every rank, before workers start. It holds until `set_epoch` names another epoch.
         """
@@ -140,11 +133,15 @@ class ShardDataset(IterableDataset[Any]):
             )
         order = self._order(epoch := epochs.pop())
         groups = _positions.taken_over(operation, order, states, self._drop_last)
-        self._taken_over = epoch, json.dumps(groups), _positions.line_after(order, groups).size
+        left = _positions.line_after(order, groups).size
+        self._taken_over = _TakenOver(epoch, json.dumps(groups), left, _positions.taken(groups))
         self._own_resumes, self._resumed_passes = self._own_resumes + 1, _shared(0)
         if self._resumes is not None:
             self._resumes.fill_(self._own_resumes)
         self.set_epoch(epoch)
+
+    def _rest_of(self, epoch: int) -> _TakenOver | None:
+        return self._taken_over if self._taken_over and self._taken_over.epoch == epoch else None
 
     def _settings(self) -> dict[str, Any]:
         """What the order depends on."""
@@ -157,8 +154,7 @@ class ShardDataset(IterableDataset[Any]):
     def _begin_pass(self) -> None:
         """A trainer may stop before a pass has ended, so its start is what counts."""
         self._check_for_a_second_split()
-        is_a_rest = self._taken_over and self._taken_over[0] == self._epoch
-        if is_a_rest and self._resumed_passes.add_(1) == 2:
+        if self._rest_of(int(self._epoch)) and self._resumed_passes.add_(1) == 2:
             warn(
                 "ShardDataset: this pass repeats only the rest of the epoch that was resumed; "
                 "call dataset.set_epoch(epoch) before each"
@@ -171,7 +167,10 @@ class ShardDataset(IterableDataset[Any]):
             )
 
     def __len__(self) -> int:
-        return _plan.per_rank(self._layout.samples, self._rank()[1], self._drop_last)
+        """A trainer that resumes goes on counting batches, so what was taken counts too."""
+        rest, size = self._rest_of(int(self._epoch)), self._batch_size
+        left, taken = (rest.left, rest.taken) if rest else (self._layout.samples, 0)
+        return -(-taken // size) * size + _plan.per_rank(left, self._rank()[1], self._drop_last)
 
     def __iter__(self) -> "_Pass":
         return _Pass(self)
@@ -187,17 +186,16 @@ class _Pass:
         self._dataset, self._transform = dataset, dataset._transform
         self._epoch = max(int(dataset._epoch), 0)
         self._after, size = _positions.WHOLE, dataset._layout.samples
-        if dataset._taken_over and dataset._taken_over[0] == self._epoch:
-            _, self._after, size = dataset._taken_over
+        if rest := dataset._rest_of(self._epoch):
+            self._after, size = rest.after, rest.left
         self._stride = _plan.per_rank(size, self._ranks, dataset._drop_last)
-        self._stretch = self._share(self._stride)
+        self._stretch = self._share(self._stride, self._worker)
         self._counts_the_pass = self._worker == 0
         self._position = 0
         self._samples: Generator[Any, None, None] | None = None
 
-    def _share(self, length: int) -> tuple[int, int]:
-        batch_size = self._dataset._batch_size
-        return _plan.stretch(length, self._rank, self._worker, self._workers, batch_size)
+    def _share(self, length: int, worker: int) -> tuple[int, int]:
+        return _plan.stretch(length, self._rank, worker, self._workers, self._dataset._batch_size)
 
     def _start(self) -> Generator[Any, None, None]:
         dataset = self._dataset
@@ -208,6 +206,8 @@ class _Pass:
         if self._counts_the_pass:
             self._counts_the_pass = False
             dataset._begin_pass()
+            shares = (self._share(self._stride, worker) for worker in range(self._workers))
+            _trainers.check_partial_batches([end - begin for begin, end in shares])
         order = dataset._order(self._epoch)
         line = _positions.line_after(order, json.loads(self._after))
         schedule = order.schedule(line, _plan.Reader(*self._stretch, self._position))
@@ -254,18 +254,16 @@ class _Pass:
         operation, dataset = "ShardDataset.load_state_dict", self._dataset
         _positions.check(operation, state, dataset._settings())
         if "ranks" not in state:  # it says nothing of who saved it
-            if state["stretch"] != list(self._share(len(dataset))):
+            stride = _plan.per_rank(dataset._layout.samples, self._ranks, dataset._drop_last)
+            if state["stretch"] != (own := list(self._share(stride, self._worker))):
                 raise ValueError(
-                    f"{operation}: stretch was {state['stretch']} and is now "
-                    f"{list(self._share(len(dataset)))}; with other ranks or workers, pass a list "
-                    "of all ranks' states to dataset.resume()"
+                    f"{operation}: stretch was {state['stretch']} and is now {own}; with other "
+                    "ranks or workers, pass a list of all ranks' states to dataset.resume()"
                 )
-            state = {
-                **self.state_dict(),
-                "after": _positions.WHOLE,
-                "stride": len(dataset),
-                **state,
-            }
+            state = {**self.state_dict(), "after": _positions.WHOLE, "stride": stride, **state}
+        is_taken_over = dataset._rest_of(state["epoch"]) and self._epoch == state["epoch"]
+        if is_taken_over and state["ranks"] != self._ranks:
+            return  # a trainer has loaded what `resume` was given
         if (state["worker"], state["workers"]) != (self._worker, self._workers):
             raise ValueError(
                 f"{operation}: this is worker {self._worker} of {self._workers}, and the state is "
@@ -283,3 +281,9 @@ class _Pass:
             self._after, self._position = json.dumps(groups), 0
             self._stride = _plan.per_rank(size, self._ranks, dataset._drop_last)
             self._stretch = self._rank * self._stride, (self._rank + 1) * self._stride
+            if self._worker == 0:
+                each = -(-(_positions.taken(groups) + self._stride) // dataset._batch_size)
+                fix = "also call dataset.resume(checkpoint) where the dataset is made"
+                _trainers.check_length(
+                    each * self._workers, -(-len(dataset) // dataset._batch_size), fix
+                )

@@ -86,6 +86,12 @@ def line_after(epoch: Epoch, groups: list[Group]) -> Line:
     return epoch.rest([(line, reader) for line, group in pairs for reader in _readers(group)])
 
 
+def taken(groups: list[Group]) -> int:
+    """How many samples each rank has had."""
+    earlier = max((taken(group["after"]) for group in groups), default=0)
+    return earlier + sum(position for group in groups for *_, position in group["readers"])
+
+
 def taken_over(operation: str, epoch: Epoch, states: list[State], drop_last: bool) -> list[Group]:
     """Raises unless the states account for every sample of the epoch, once."""
     by_line: dict[str, list[State]] = {}
