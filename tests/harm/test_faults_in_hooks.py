@@ -91,6 +91,20 @@ def test_an_error_in_any_hook_costs_one_warning(monkeypatch):
         assert callback.report.steps >= 3, code
 
 
+def test_an_exception_that_refuses_changes_comes_through():
+    class Frozen(Exception):
+        def __setattr__(self, name, value):
+            raise AttributeError(name)
+
+    class Failing(torch.nn.Module):
+        def forward(self):
+            raise Frozen
+
+    with timed(), warnings.catch_warnings(record=True) as caught, pytest.raises(Frozen):
+        Failing()()
+    assert not caught
+
+
 def test_an_error_at_a_callbacks_start_or_end_costs_one_warning(monkeypatch):
     original = torch.nn.Module.__call__
 

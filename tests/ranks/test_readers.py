@@ -38,7 +38,7 @@ def test_a_job_of_1024_ranks_is_read_without_torch(tmp_path):
         (rank, 40, "timer1", "running") for rank in range(1024)
     ]
     assert found["straggler"]["rank"] == 700
-    printed = python("-c", source, "report", tmp_path).stdout
+    printed = " ".join(python("-c", source, "report", tmp_path).stdout.split())
     assert "all 1024 ranks" in printed and "wait for rank 700" in printed
     assert tp.Report.load(tmp_path).meters["meter0"].count == 1024 * 2000
 

@@ -38,11 +38,6 @@ def warn(message: str, once: bool = False) -> None:
         say(message)
 
 
-def hide_this_frame(error: BaseException) -> None:
-    """Call it before a bare `raise`, in a wrapper that only passes a call on."""
-    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-
-
 def is_from_a_signal_handler(error: BaseException) -> bool:
     """Such an error is the program's own, though it was raised in the middle of our code."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
@@ -71,3 +66,10 @@ def harmless(loss: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]
         return guarded
 
     return decorate
+
+
+@harmless("a traceback may show torchpace's frames")
+def hide_this_frame(error: BaseException) -> None:
+    """Call it before a bare `raise`, in a wrapper that only passes a call on."""
+    # Not by assignment, which a frozen dataclass refuses.
+    BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
