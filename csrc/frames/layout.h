@@ -28,10 +28,10 @@ namespace torchpace::frames::layout {
 
 using RawFrame = PyFrameObject;
 inline const RawFrame* innermost(Memory& memory, const PyThreadState* thread) {
-  return memory.get(&thread->frame);
+  return memory.follow(&thread->frame);
 }
 inline const RawFrame* caller(Memory& memory, const RawFrame* frame) {
-  return memory.get(&frame->f_back);
+  return memory.follow(&frame->f_back);
 }
 inline bool is_python(Memory&, const RawFrame*) { return true; }
 inline Frame decode(Memory& memory, const RawFrame* frame) {
@@ -46,14 +46,14 @@ inline const void* first_variable(Memory& memory, const RawFrame* frame) {
 using RawFrame = _PyInterpreterFrame;
 inline const RawFrame* innermost(Memory& memory, const PyThreadState* thread) {
 #if PY_VERSION_HEX < 0x030D0000
-  const _PyCFrame* evaluation = memory.get(&thread->cframe);
-  return evaluation != nullptr ? memory.get(&evaluation->current_frame) : nullptr;
+  const _PyCFrame* evaluation = memory.follow(&thread->cframe);
+  return evaluation != nullptr ? memory.follow(&evaluation->current_frame) : nullptr;
 #else
-  return memory.get(&thread->current_frame);
+  return memory.follow(&thread->current_frame);
 #endif
 }
 inline const RawFrame* caller(Memory& memory, const RawFrame* frame) {
-  return memory.get(&frame->previous);
+  return memory.follow(&frame->previous);
 }
 // The others mark where C called Python.
 inline bool is_python(Memory& memory, const RawFrame* frame) {

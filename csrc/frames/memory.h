@@ -24,6 +24,14 @@ class Memory {
     if (!copy_from_page(&value, address, sizeof value)) has_failed = true;
     return value;
   }
+  // Null for a torn pointer, whose members would not even have addresses.
+  template <typename Value>
+  const Value* follow(Value* const* address) {
+    const Value* pointer = get(address);
+    if (reinterpret_cast<uintptr_t>(pointer) % alignof(Value) == 0) return pointer;
+    has_failed = true;
+    return nullptr;
+  }
   bool copy(void* to, const void* from, size_t bytes) const;
   // Copies `bytes` from each address, one after the other, with one system call.
   bool gather(void* to, std::span<const void* const> from, size_t bytes) const;

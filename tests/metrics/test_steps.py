@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchpace as tp
-from helpers import about, gpu_work
+from helpers import about, eventually, gpu_work
 
 
 def run_steps(registry, count, seconds=0.002):
@@ -170,4 +170,6 @@ def test_polling_in_each_step_gives_fresh_sums_and_in_time_a_fresh_verdict():
         tp.step()
         polled = tp.report(wait=False)
         assert polled.steps == step
-    assert "data" in {bar.name for bar in polled._typical_step.host}
+    assert eventually(
+        lambda: "data" in {bar.name for bar in tp.report(wait=False)._typical_step.host}
+    )
