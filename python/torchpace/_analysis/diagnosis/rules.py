@@ -178,12 +178,14 @@ def _less_padding(evidence: Evidence) -> tuple[str, float]:
 def _the_gpu_is_busy(evidence: Evidence) -> Verdict | None:
     budget = evidence.budget
     lost_ms = budget.idle_ms() + budget.stalled_ms()
-    if lost_ms >= WORTH_FIXING * budget.step_ms:
-        return None
-    if _keeps_up_with_close_launches(evidence):
+    # A little other host work shows as idle time where the launches' own gaps do not.
+    beside_host_ms = lost_ms - budget.idle_ms("host")
+    if beside_host_ms < WORTH_FIXING * budget.step_ms and _keeps_up_with_close_launches(evidence):
         parts = [part._replace(idle_ms=part.ms) for part in budget.of("launch")]
         words = advice.for_launch(advice.places(parts), evidence.recording.context)
         return Verdict("launch", f"{words} {advice.GAPS_ARE_HIDDEN}")
+    if lost_ms >= WORTH_FIXING * budget.step_ms:
+        return None
     if not budget.sees_communication:
         return Verdict("undetermined", f"{advice.BUSY_OR_COMMUNICATING} {evidence.why_unknown}")
     fix, after = _less_padding(evidence)
