@@ -1,5 +1,6 @@
 """Restarts pytest on the simulator where there is no GPU, and gives each test a clean registry."""
 
+import gc
 import os
 import signal
 
@@ -79,7 +80,19 @@ def device(request):
     return request.param
 
 
+_skipped_forks = []
+
+
 @pytest.fixture(autouse=True)
-def _no_forks_under_tsan(monkeypatch):
-    if "libtsan" in os.environ.get("LD_PRELOAD", ""):
-        monkeypatch.setattr(os, "fork", lambda: pytest.skip("TSan cannot fork with threads alive"))
+def _no_forks_under_a_sanitizer(monkeypatch):
+    """A child can inherit a lock of the sanitizer's allocator from another thread, and hang."""
+
+    def skip():
+        _skipped_forks.append(True)
+        pytest.skip("forks, which a sanitizer cannot do with threads alive")
+
+    if _skipped_forks:  # that test's traceback holds its loaders, and so their threads
+        _skipped_forks.clear()
+        gc.collect()
+    if "san.so" in os.environ.get("LD_PRELOAD", ""):
+        monkeypatch.setattr(os, "fork", skip)

@@ -183,3 +183,12 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(remote, tmp_path):
     (tmp_path / "cache").write_text("a file")
     with pytest.warns(RuntimeWarning, match="nothing more is cached in"):
         assert sorted(numbers(dataset)) == ALL
+
+
+def test_a_mounted_folder_is_cached_too(tmp_path):
+    dataset = ShardDataset(packed_in(tmp_path / "mount"), cache_folder=tmp_path / "cache")
+    assert sorted(numbers(dataset)) == ALL
+    for tar in (tmp_path / "mount").glob("*.tar"):
+        tar.unlink()
+    dataset.set_epoch(1)
+    assert sorted(numbers(dataset)) == ALL

@@ -45,7 +45,7 @@ class ShardDataset(IterableDataset[Any]):
     memory_bytes: the cap on what each worker reads ahead. Half of it is the shuffle's window.
     threads: how many reads each worker has in flight; from a URL, four times as many.
     storage_options: for fsspec, such as an endpoint and keys.
-    cache_folder, cache_bytes: where to keep what is read from a URL, and how much at most.
+    cache_folder, cache_bytes: a local place to keep what is read, and how much at most.
     """
 
     # What an older pickle lacks.

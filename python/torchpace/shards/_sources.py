@@ -1,4 +1,4 @@
-"""Reading pieces ahead: from local files on native threads, or from a URL on Python's."""
+"""Reading pieces ahead: local files on native threads, or a URL or a cache on Python's."""
 
 import contextlib
 import os
@@ -119,4 +119,4 @@ class Requests:
 
 def source_of(layout: Layout, threads: int, cache: Cache | None) -> Files | Requests:
     is_local = isinstance(layout.folder, Local) and isinstance(layout.tars, Local)
-    return Files(layout, threads) if is_local else Requests(layout, threads, cache)
+    return Files(layout, threads) if is_local and cache is None else Requests(layout, threads, cache)
