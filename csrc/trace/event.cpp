@@ -61,8 +61,11 @@ Category Event::category() const {
       {"Memset", kMemset},
   });
   if (phase() == 'M' || is_flow()) return kOther;
+#pragma GCC unroll 32  // so that each comparison is of a known size, and calls nothing
   for (const auto& [text, category] : kCategories) {
-    if (cat == text) return category;
+    if (cat.size() == text.size() && std::memcmp(cat.data(), text.data(), text.size()) == 0) {
+      return category;
+    }
   }
   return kOther;
 }

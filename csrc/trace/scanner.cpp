@@ -38,6 +38,7 @@ class Scanner {
     if (!has_list_ || (result_.events > 0 && !has_phase_)) {
       throw InputError("this is JSON, but no profiler trace: it has no list of trace events");
     }
+    result_.closing = closing_;
     return std::move(result_);
   }
 
@@ -125,7 +126,7 @@ class Scanner {
     for (const Edit& edit : edits_) add_edit(offset_of(edit.at), edit);
     edits_.clear();
     result_.length = offset_of(here());
-    if (result_.closing != closing) result_.closing = closing;
+    closing_ = closing;
   }
 
   // Steps over the comma before a list's next item. False, and past the list, at its end.
@@ -239,6 +240,7 @@ class Scanner {
   Source& source_;
   Visitor& visitor_;
   ScanResult result_;
+  std::string_view closing_;  // a literal
   std::vector<char> buffer_ = std::vector<char>(kPadding);
   size_t position_ = 0;
   size_t size_ = 0;

@@ -1,6 +1,7 @@
 // Compact tables for what traces repeat millions of times.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <deque>
@@ -40,22 +41,40 @@ class Interner {
 class Lanes {
  public:
   uint32_t number_of(std::string_view pid, std::string_view tid) {
-    if (pid == last_pid_ && tid == last_tid_ && !processes_of_.empty()) return last_;
-    last_pid_ = pid;
-    last_tid_ = tid;
-    for (std::string_view* id : {&pid, &tid}) id->remove_suffix(id->ends_with(".0") ? 2 : 0);
-    last_ = lanes_.number_of(key_.assign(pid).append(1, '\0').append(tid));
-    if (last_ == processes_of_.size()) processes_of_.push_back(processes_.number_of(pid));
-    return last_;
+    if (pid.size() > 7 || tid.size() > 7) return look_up(pid, tid);
+    const std::pair key(packed(pid), packed(tid));
+    Recent& recent = recent_[(key.first * kOdd + key.second) * kOdd >> 58];
+    if (recent.key != key) recent = {key, look_up(pid, tid)};
+    return recent.lane;
   }
   uint32_t process_of(uint32_t lane) const { return processes_of_[lane]; }
 
  private:
+  struct Recent {
+    std::pair<uint64_t, uint64_t> key;
+    uint32_t lane = 0;
+  };
+  static constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
+
+  // Never zero.
+  static uint64_t packed(std::string_view text) {
+    uint64_t word = 1;
+    for (const char c : text) word = word << 8 | static_cast<unsigned char>(c);
+    return word;
+  }
+
+  uint32_t look_up(std::string_view pid, std::string_view tid) {
+    for (std::string_view* id : {&pid, &tid}) id->remove_suffix(id->ends_with(".0") ? 2 : 0);
+    const uint32_t lane = lanes_.number_of(key_.assign(pid).append(1, '\0').append(tid));
+    if (lane == processes_of_.size()) processes_of_.push_back(processes_.number_of(pid));
+    return lane;
+  }
+
+  std::array<Recent, 64> recent_{};  // ids that short are nearly all, and need no hash of text
   Interner lanes_;
   Interner processes_;
   std::deque<uint32_t> processes_of_;
-  std::string last_pid_, last_tid_, key_;
-  uint32_t last_ = 0;
+  std::string key_;
 };
 
 // A set of (group, id). Ids come in dense runs, so it keeps a bit for each.

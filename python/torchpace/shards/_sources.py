@@ -119,4 +119,6 @@ class Requests:
 
 def source_of(layout: Layout, threads: int, cache: Cache | None) -> Files | Requests:
     is_local = isinstance(layout.folder, Local) and isinstance(layout.tars, Local)
-    return Files(layout, threads) if is_local and cache is None else Requests(layout, threads, cache)
+    return (
+        Files(layout, threads) if is_local and cache is None else Requests(layout, threads, cache)
+    )
