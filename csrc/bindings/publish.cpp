@@ -1,10 +1,32 @@
-// The heartbeat, and signals.
+// The heartbeat, signals and logs.
 #include "bindings/bindings.h"
 #include "interpreter/gil.h"
+#include "publish/files.h"
 #include "publish/heartbeat.h"
 #include "publish/signals.h"
 
 namespace torchpace::bindings {
+namespace {
+
+// Python would give up the GIL for each system call, and each return interrupts the training.
+void append_whole(py::handle path, const py::bytes& data) {
+  PyObject* encoded = nullptr;
+  if (PyUnicode_FSConverter(path.ptr(), static_cast<void*>(&encoded)) == 0) {
+    throw py::error_already_set();
+  }
+  const std::string name = py::reinterpret_steal<py::bytes>(encoded);
+  const std::string_view bytes = data;
+  try {
+    const WithoutGil released;
+    publish::append_whole(name, bytes);
+  } catch (const std::system_error& error) {
+    const auto code = error.code();
+    py::set_error(PyExc_OSError, py::make_tuple(code.value(), code.message(), py::str(path)));
+    throw py::error_already_set();
+  }
+}
+
+}  // namespace
 
 void bind_publish(py::module_& module) {
   using publish::Heartbeat;
@@ -30,6 +52,7 @@ void bind_publish(py::module_& module) {
       .def("silence", &Heartbeat::silence)
       .def("problem", &Heartbeat::problem);
   module.def("drop_pulse", [](Registry& registry) { registry.core->drop_pulse(); });
+  module.def("append_whole", &append_whole);
   module.attr("FATAL") = publish::kFatal;
   module.def("watch_signal", &publish::watch_signal);
   module.def("unwatch_signal", &publish::unwatch_signal);

@@ -55,13 +55,14 @@ void restore(Registry& self, py::handle given) {
 py::list take_windows(Registry& self) {
   static constexpr std::array kKinds{"step", "host", "device", "meter", "count"};
   const py::module_ types = types_in("window");
+  const py::object cell_type = types.attr("Cell");
   py::list windows;
   for (const metrics::Window& window : self.core->windows.take_finished()) {
     py::list cells;
     for (const metrics::Cell& cell : window.cells) {
       if (!cell.used) continue;
       const char* kind = kKinds[static_cast<size_t>(cell.kind)];
-      cells.append(types.attr("Cell")(kind, cell.name, cell.sum, cell.weight, cell.nonfinite));
+      cells.append(cell_type(kind, cell.name, cell.sum, cell.weight, cell.nonfinite));
     }
     windows.append(types.attr("Window")(window.index, window.steps, window.wall_time, cells));
   }

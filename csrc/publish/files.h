@@ -1,4 +1,4 @@
-// A rank's file.
+// A rank's file, and logs.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,8 @@ namespace torchpace::publish {
 
 // Makes the folder too. A reader sees the old text or the new. Throws std::system_error.
 void replace_file(const std::string& path, const std::string& text);
+// Makes the folder too. Appends all of `bytes`, or takes back the part that fitted and throws.
+void append_whole(const std::string& path, std::string_view bytes);
 void remove_file(const std::string& path) noexcept;
 // The number that follows `start` at the file's beginning, or 0.
 int64_t number_after(const std::string& path, std::string_view start);

@@ -32,10 +32,13 @@ class SinkThread:
         return self._overflowed + self._failed
 
     def add(self, window: Window) -> None:
+        is_due = window.steps % self.every == 0
+        if is_due and not self._cells:
+            self._send(window)
+            return
         for cell in window.cells:
             old = self._cells.get(key := (cell.kind, cell.name))
             self._cells[key] = cell if old is None else old.plus(cell)
-        is_due = window.steps % self.every == 0
         if window.cells or is_due:
             self._latest = window
         if is_due:
@@ -43,10 +46,13 @@ class SinkThread:
 
     def end_window(self) -> None:
         cells, self._cells = self._cells, {}
-        if not cells or (rank_and_size()[0] != 0 and not self._all_ranks):
+        self._send(self._latest._replace(cells=list(cells.values())))
+
+    def _send(self, window: Window) -> None:
+        if not window.cells or not (self._all_ranks or rank_and_size()[0] == 0):
             return
         if self._queue.qsize() < MAX_QUEUED:
-            self._queue.put(self._latest._replace(cells=list(cells.values())))
+            self._queue.put(window)
         else:
             self._overflowed += 1
             self.complain(f"is {MAX_QUEUED} windows behind; raise `every`")

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from .._runtime.core import native
 from .._util.checks import local_path
-from .._util.files import append_whole
 from .._util.ranks import rank_and_size
 from .._util.terminal import encodable, leaving_no_backlog
 from .._util.text import number, printable
@@ -80,7 +80,7 @@ class TensorBoardSink(Sink):
             name = f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}.{os.urandom(2).hex()}"
             folder = self._folder / f"rank{rank}" if rank else self._folder
             self._file = folder / f"events.out.tfevents.{name}"
-        append_whole(self._file, self._encode(events, has_header=not self._has_written))
+        native.append_whole(self._file, self._encode(events, has_header=not self._has_written))
         self._has_written = True
 
     @staticmethod
@@ -120,7 +120,7 @@ class JsonSink(Sink):
         text = "".join(self._line(record, rank, size) + "\n" for record in records)
         if not self._has_written and _ends_in_mid_line(path):
             text = "\n" + text
-        append_whole(path, text.encode())
+        native.append_whole(path, text.encode())
         self._has_written = True
 
     def _line(self, record: Record, rank: int, size: int) -> str:

@@ -62,26 +62,3 @@ def replacing(operation: str, path: Path) -> Iterator[BinaryIO]:
                 partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def append_whole(path: Path, data: bytes) -> None:
-    """Appends all of `data` in one write, or takes back the part that fitted.
-
-    It makes three system calls, because each hands the GIL to the training thread and back.
-    """
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-    try:
-        descriptor = os.open(path, flags, 0o666)
-    except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, flags, 0o666)
-    written = 0
-    try:
-        while written < len(data):
-            written += os.write(descriptor, data[written:])
-    except OSError:
-        if written:
-            os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR) - written)
-        raise
-    finally:
-        os.close(descriptor)
