@@ -22,7 +22,7 @@ from .._metrics.registry import default_recorder
 from .._runtime import autograd_compat, fetches, process, torch_compat
 from .._runtime.compilations import compilations
 from .._runtime.core import native
-from .._util.warn import harmless, hide_this_frame
+from .._util.warn import excuse, harmless, hide_this_frame
 from .._values.pace import CHECKPOINT, COMPILE
 from . import checkpoints
 from .flops.counter import FlopCounter
@@ -34,7 +34,8 @@ from .samples import BatchSizes
 from .steps import Epoch, Steps
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-_hook = harmless("some steps or times are missing from the report")
+_LOSS = "some steps or times are missing from the report"
+_hook = harmless(_LOSS)
 _UNTIMED = contextlib.nullcontext()
 
 
@@ -95,7 +96,8 @@ class Instruments:
                 self._optimizer_ends(optimizer)
 
         torch_compat.never_compile(before_optimizer, after_optimizer, _deliver)
-        torch_compat.never_compile(self._fetching, nor_its_callees=True)  # all share that code
+        # Every `_hook` has the same code as the first of these.
+        torch_compat.never_compile(self._exhausted, excuse, nor_its_callees=True)
         patches.on_removal(register_optimizer_step_pre_hook(before_optimizer).remove)
         patches.on_removal(register_optimizer_step_post_hook(after_optimizer).remove)
 
@@ -116,6 +118,9 @@ class Instruments:
         before: Callable[[Any, Any], native.Span | None],
         after: Callable[[Any, Any], None] | None = None,
     ) -> Wrap:
+        """Errors in `before` and `after` are harmless."""
+        torch_compat.never_compile(*filter(None, [before, after]), nor_its_callees=True)
+
         def wrap(original: Any) -> Any:
             def patched(*args: Any, **kwargs: Any) -> Any:
                 if _is_compiling():
@@ -125,14 +130,22 @@ class Instruments:
                     if not is_outermost:
                         return original(*args, **kwargs)
                     self._inside = True
-                    with (span := before(args, kwargs)) or _UNTIMED:
+                    try:
+                        span = before(args, kwargs)
+                    except Exception as error:
+                        span = None
+                        excuse(error, _LOSS, before)
+                    with span or _UNTIMED:
                         try:
                             result = original(*args, **kwargs)
                         except StopIteration:
                             self._exhausted(span)
                             raise
                     if after is not None:
-                        after(args, result)
+                        try:
+                            after(args, result)
+                        except Exception as error:
+                            excuse(error, _LOSS, after)
                     return result
                 except BaseException as error:
                     hide_this_frame(error)
@@ -183,7 +196,6 @@ class Instruments:
         epoch = self._epochs[iterator] = Epoch(_key_of(loader), BatchSizes(sampler))
         return epoch
 
-    @_hook
     def _fetching(self, args: Any, kwargs: Any) -> native.Span | None:
         iterator = args[0]
         epoch, position = self._epochs.get(iterator), torch_compat.batches_yielded(iterator)
@@ -193,7 +205,6 @@ class Instruments:
         self.steps.before_fetch(epoch)
         return self._span(BATCH_WAIT)
 
-    @_hook
     def _delivering(self, args: Any, kwargs: Any) -> None:
         """`watch` and `prefetch` time their batches themselves."""
         iterator, loader, _ = args
@@ -202,7 +213,6 @@ class Instruments:
             epoch = self._epoch_of(iterator, loader, sampler)
         self.steps.before_fetch(epoch)
 
-    @_hook
     def _fetched(self, args: Any, batch: Any) -> None:
         self.steps.after_fetch(batch)
 
@@ -212,7 +222,6 @@ class Instruments:
             span._discard()
         self.steps.end_epoch()
 
-    @_hook
     def _going_forward(self, args: Any, kwargs: Any) -> native.Span | None:
         if self._capture is not None:
             self._capture.forward((args, kwargs))
@@ -226,13 +235,11 @@ class Instruments:
             self._models.note(args[0])
         return self._span("loss" if is_loss else "forward")
 
-    @_hook
     def _gone_forward(self, args: Any, result: Any) -> None:
         steps = self.steps
         if (steps.evaluations.pause or not steps.has_trained) and self._capture is None:
             steps.after_forward(args[0])
 
-    @_hook
     def _going_backward(self, args: Any, kwargs: Any) -> native.Span | None:
         roots = args[0] if args else kwargs.get("tensors")
         if self._capture is not None:
@@ -245,7 +252,6 @@ class Instruments:
         self._backward = self._span("backward")
         return self._backward
 
-    @_hook
     def _gone_backward(self, args: Any, result: Any) -> None:
         if self._capture is None and self._optimizer.running is None:
             self.steps.after_backward()
@@ -255,10 +261,12 @@ class Instruments:
         if self._capture is not None:
             self._capture.update(optimizer)
             return None
-        if self._optimizer.is_wrapped(frame):
-            return None
-        self.steps.evaluations.end()
-        closure = self._optimizer.begin(optimizer, frame, kwargs.get("closure"))
+        timer, evaluations = self._optimizer, self.steps.evaluations
+        if timer.running is not None and timer.running.is_in(frame.f_back):
+            return None  # another optimizer wraps this one
+        if evaluations.pause is not None:
+            evaluations.end()
+        closure = timer.begin(optimizer, frame, kwargs.get("closure"))
         return None if closure is None else (args, {**kwargs, "closure": closure})
 
     @_hook
@@ -282,17 +290,14 @@ class Instruments:
         if capture is not None:
             capture.end()
 
-    @_hook
     def _replaying(self, args: Any, kwargs: Any) -> native.Span | None:
         self._graphs.setdefault(args[0], Captured()).before_replay(self.steps)
         self._flops.note_uncounted("CUDA graphs")
         return self._span(REPLAY)
 
-    @_hook
     def _replayed(self, args: Any, result: Any) -> None:
         self._graphs[args[0]].after_replay(self.steps)
 
-    @_hook
     def _saving(self, args: Any, kwargs: Any) -> native.Span | None:
         if checkpoints.is_to_memory(args, kwargs):
             return None

@@ -38,15 +38,12 @@ class OptimizerTimer:
         if self.running is not None and not self.running.is_in(sys._getframe()):
             self.abandon()
 
-    def is_wrapped(self, frame: FrameType) -> bool:
-        """Whether another optimizer has called the `step` that runs in this frame."""
-        return self.running is not None and self.running.is_in(frame.f_back)
-
     def begin(
         self, optimizer: object, frame: FrameType, closure: Callable[[], Any] | None
     ) -> Callable[[], Any] | None:
         """Returns the closure to use in place of that one."""
-        self.abandon()
+        if self.running is not None:
+            self.abandon()
         span = native.gpu_timer("optimizer")
         self.running = _Running(id(optimizer), id(frame), frame.f_code, span.__enter__())
         if closure is None:

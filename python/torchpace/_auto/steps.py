@@ -169,7 +169,8 @@ class Steps:
             self.tally.add(size := epoch.sizes.of(batch, epoch.position))
             if epoch.sizes.is_guess and size and self.finds_ends:
                 default_recorder.guesses.add(samples.GUESSED)
-            self._count_tokens(batch, size)
+            if type(batch) is not torch.Tensor or self._tokens.has_latest:
+                self._count_tokens(batch, size)
         elif not epoch.position and torch.is_grad_enabled():
             self._undecided = epoch.sizes.of(batch, 0)
             self._count_tokens(batch, self._undecided)

@@ -27,8 +27,10 @@ class _Count(NamedTuple):
 
 
 def _fields(batch: Any) -> Mapping[Any, Any]:
-    parts = batch[:4] if isinstance(batch, list | tuple) else (batch,)
-    return next((part for part in parts if isinstance(part, Mapping)), {})
+    for part in batch[:4] if isinstance(batch, (list, tuple)) else (batch,):
+        if type(part) is not torch.Tensor and isinstance(part, Mapping):  # the second is slow
+            return part
+    return {}
 
 
 def _is_plain(value: Any) -> TypeGuard[torch.Tensor]:

@@ -47,6 +47,15 @@ def is_from_a_signal_handler(error: BaseException) -> bool:
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+def excuse(error: Exception, loss: str, hook: Callable[..., object]) -> None:
+    """What `harmless` does with an error, for code that cannot afford its call."""
+    if is_from_a_signal_handler(error):
+        raise error
+    if loss not in _told:
+        _told.add(loss)
+        warn(f"{loss}: {type(error).__name__} in {hook.__name__}: {error}")
+
+
 def harmless(loss: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]:
     """For a hook of ours: an error in it returns None, and the first one warns of the `loss`."""
 
@@ -56,11 +65,7 @@ def harmless(loss: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]
             try:
                 return hook(*args, **kwargs)
             except Exception as error:
-                if is_from_a_signal_handler(error):
-                    raise
-                if loss not in _told:
-                    _told.add(loss)
-                    warn(f"{loss}: {type(error).__name__} in {hook.__name__}: {error}")
+                excuse(error, loss, hook)
                 return None
 
         return guarded
