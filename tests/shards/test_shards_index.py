@@ -197,3 +197,27 @@ def test_a_damaged_tar_is_refused_or_read_as_tarfile_reads_it(tmp_path):
             expected = [tar.extractfile(entry).read() for entry in tar if "." in entry.name[-8:]]
         assert [v for s in read(tmp_path) for k, v in s.items() if k != "__key__"] == expected
     assert refused > 40
+
+
+def test_a_tar_that_has_grown_gets_a_warning(tmp_path):
+    write_tar(tmp_path / "a.tar", {"1.txt": b"1"})
+    index(tmp_path)
+    write_tar(tmp_path / "a.tar", {"2.txt": bytes(20_000)}, "a")
+    with pytest.warns(RuntimeWarning, match="another size .*'a.tar'; call shards.index again"):
+        ShardDataset(tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("pattern", "key"), [("**/*", "1"), (".copies/*.tar", "copy")])
+def test_wildcards_take_neither_hidden_copies_nor_the_index(tmp_path, pattern, key):
+    (tmp_path / ".copies").mkdir()
+    write_tar(tmp_path / "a.tar", {"1.txt": b"1"})
+    write_tar(tmp_path / ".copies/a.tar", {"copy.txt": b"1"})
+    assert index(tmp_path, pattern=pattern) == index(tmp_path, pattern=pattern) == 1
+    assert [sample["__key__"] for sample in ShardDataset(tmp_path)] == [key]
+
+
+def test_a_file_that_was_updated_in_a_tar_is_no_sample_of_its_own(tmp_path):
+    write_tar(tmp_path / "a.tar", [(name, b"x") for name in ("1.jpg", "1.cls", "2.jpg", "1.jpg")])
+    with pytest.raises(ValueError, match=r"'1\.jpg' lies apart"):
+        index(tmp_path)

@@ -164,3 +164,35 @@ def test_workers_that_missed_the_call_say_so(packed):
     with pytest.raises(RuntimeError, match="after the workers had started; make a new loader"):
         list(loader)
     loader._iterator._shutdown_workers()  # the error's traceback would keep them alive
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("by_resume", [False, True])
+def test_a_trainer_is_warned_at_a_second_restart_too(packed, workers, by_resume):
+    pytest.importorskip("lightning")
+
+    def warnings_on_loading(state, **options):
+        loader = next(loaders_of(packed, 2, workers, **options))
+        loader.load_state_dict(pickle.loads(pickle.dumps(state)))
+        loader.worker_init_fn = lambda _: warnings.simplefilter("always")
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            # A forked worker has its own copy of the list, and sends that as its batch.
+            loader.collate_fn = lambda _: [str(each.message) for each in heard]
+            told = "".join(itertools.chain(*itertools.islice(loader, 2)))
+        return told, loader.state_dict()
+
+    first = train(loaders_of(packed, 1, workers), 30)[1][0]
+    if by_resume:
+        second = train(loaders_of(packed, 2, workers, first), 2)[1][0]
+    else:
+        second = warnings_on_loading(first)[1]
+    assert "dataset.resume(checkpoint)" in warnings_on_loading(second)[0]
+
+
+@pytest.mark.parametrize("epoch", [0, 5])
+def test_a_resumed_epoch_is_not_passed_over_in_silence(packed, epoch):
+    (loader,) = loaders_of(packed, 1, 0, train(loaders_of(packed, 2, 0), 5)[1])
+    loader.dataset.set_epoch(epoch)  # as accelerate does, with 0
+    with pytest.warns(RuntimeWarning, match=rf"181 samples left.* epoch {epoch}.*set_epoch\(4\)"):
+        assert len(train([loader])[0]) == COUNT

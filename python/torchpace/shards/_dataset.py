@@ -154,16 +154,27 @@ class ShardDataset(IterableDataset[Any]):
     def _begin_pass(self) -> None:
         """A trainer may stop before a pass has ended, so its start is what counts."""
         self._check_for_a_second_split()
-        if self._rest_of(int(self._epoch)) and self._resumed_passes.add_(1) == 2:
-            warn(
-                "ShardDataset: this pass repeats only the rest of the epoch that was resumed; "
-                "call dataset.set_epoch(epoch) before each"
-            )
+        if self._taken_over:
+            self._check_resumed_epoch(self._taken_over, int(self._epoch))
         if self._shuffle and self._epoch == _NOT_SET and self._unset_passes.add_(1) == 2:
             warn(
                 "ShardDataset: two epochs have the same order; call dataset.set_epoch(epoch) "
                 "before each, or pass shuffle=False. Under Lightning, do so in train_dataloader(), "
                 "with reload_dataloaders_every_n_epochs=1"
+            )
+
+    def _check_resumed_epoch(self, rest: _TakenOver, epoch: int) -> None:
+        passes = int(self._resumed_passes.add_(1))
+        if epoch == rest.epoch and passes > 1:
+            warn(
+                "ShardDataset: this pass repeats only the rest of the epoch that was resumed; "
+                "call dataset.set_epoch(epoch) before each"
+            )
+        elif passes == 1 and (epoch < rest.epoch or (epoch > rest.epoch and rest.left)):
+            warn(
+                f"ShardDataset: epoch {rest.epoch} was resumed with {rest.left:,} samples left, "
+                f"but this pass is the whole of epoch {epoch}; call set_epoch({rest.epoch}) "
+                "first, and under accelerate call it on the prepared loader"
             )
 
     def __len__(self) -> int:
@@ -281,9 +292,13 @@ class _Pass:
             self._after, self._position = json.dumps(groups), 0
             self._stride = _plan.per_rank(size, self._ranks, dataset._drop_last)
             self._stretch = self._rank * self._stride, (self._rank + 1) * self._stride
-            if self._worker == 0:
-                each = -(-(_positions.taken(groups) + self._stride) // dataset._batch_size)
-                fix = "also call dataset.resume(checkpoint) where the dataset is made"
-                _trainers.check_length(
-                    each * self._workers, -(-len(dataset) // dataset._batch_size), fix
-                )
+        if self._worker == 0 and self._after != _positions.WHOLE and not is_taken_over:
+            self._check_length()
+
+    def _check_length(self) -> None:
+        """Of an epoch that was begun on other ranks, which the dataset knows nothing of."""
+        size, (begin, end) = self._dataset._batch_size, self._stretch
+        batches = -(-(_positions.taken(json.loads(self._after)) + self._stride) // size)
+        lines = self._workers if end - begin == self._stride else 1
+        fix = "also call dataset.resume(checkpoint) where the dataset is made"
+        _trainers.check_length(batches * lines, -(-len(self._dataset) // size), fix)

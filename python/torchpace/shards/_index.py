@@ -17,7 +17,7 @@ import numpy as np
 from .. import _shards
 from .._util.json_files import MAX_BYTES
 from .._util.progress import progress_bar
-from ._layout import BLOCK, BLOCK_BYTES, INDEXED, JOURNAL, PACKED, manifest_of, visible
+from ._layout import BLOCK, BLOCK_BYTES, INDEXED, JOURNAL, PACKED, manifest_of, tars_matching
 from ._stores import Local, Store, store_at
 from ._tars import DECOMPRESS, Sample, samples_in
 
@@ -26,18 +26,18 @@ _COMPRESSED = (".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4")
 
 
 def _tars_in(store: Store, pattern: str) -> dict[str, int]:
-    sizes, beside = store.sizes(pattern), store.sizes(pattern.removesuffix(".tar") + ".t*")
-    for name in visible(beside):
+    sizes = tars_matching(store, pattern)
+    for name in tars_matching(store, pattern.removesuffix(".tar") + ".t*"):
         suffix = next(filter(name.endswith, _COMPRESSED), None)
         if suffix and name.removesuffix(suffix) + ".tar" not in sizes:
             raise ValueError(f"{_OPERATION}: {store}/{name} is compressed, {DECOMPRESS}")
-    if not (names := visible(sizes)):
-        deeper = visible(store.sizes(f"*/{pattern}")) if "**" not in pattern else []
+    if not sizes:
+        deeper = list(tars_matching(store, f"*/{pattern}")) if "**" not in pattern else []
         fix = f'pass pattern="**/{pattern}" for such as {deeper[0]!r}' if deeper else ""
         raise FileNotFoundError(
             f"{_OPERATION}: {store} has no {pattern}; {fix or 'pass a folder of WebDataset tars'}"
         )
-    return {name: sizes[name] for name in names}
+    return sizes
 
 
 def _refuse_a_pack(store: Store) -> None:

@@ -61,14 +61,21 @@ def manifest_of(kind: Kind, shards: list[dict[str, Any]], blocks: bytes, **more:
     return (json.dumps(fields, indent=1) + "\n").encode()
 
 
-def visible(sizes: dict[str, int]) -> list[str]:
-    """macOS puts a hidden file beside each one that it copies."""
-    return sorted(name for name in sizes if not Path(name).name.startswith("."))
+def tars_matching(store: Store, pattern: str) -> dict[str, int]:
+    """Their sizes, by name. macOS and Jupyter keep hidden copies, which no wildcard should take."""
+    named, ours = set(Path(pattern).parent.parts), (INDEXED.manifest, INDEXED.index)
+    return {
+        name: size
+        for name, size in sorted(store.sizes(pattern).items())
+        if Path(name).name not in ours
+        and not any(part.startswith(".") for part in set(Path(name).parts) - named)
+    }
 
 
 @dataclass
 class _Tar:
     name: str
+    bytes: int
 
 
 @dataclass
@@ -152,7 +159,7 @@ class Layout:
         if count and blocks["shard"].max() >= len(names):
             raise damaged
         tars = folder if indexed.tars is None else store_at("ShardDataset", indexed.tars, options)
-        _warn_of_new_tars(tars, indexed.pattern, names)
+        _warn_of_changes(tars, indexed)
         return Layout(folder, samples, blocks, tars, kind, names)
 
 
@@ -180,10 +187,19 @@ def _manifest_in(folder: Store) -> tuple[Kind, Any]:
     )
 
 
-def _warn_of_new_tars(tars: Store, pattern: str, names: list[str]) -> None:
-    with contextlib.suppress(OSError, ValueError):  # not every store can be listed
-        if new := sorted(set(visible(tars.sizes(pattern))) - set(names)):
-            warn(
-                f"ShardDataset: {len(new)} tars in {tars} are not in its index and will not be "
-                f"read, such as {new[0]!r}; call shards.index again"
-            )
+def _warn_of_changes(tars: Store, indexed: _Indexed) -> None:
+    try:
+        sizes = tars_matching(tars, indexed.pattern)
+    except (OSError, ValueError):  # not every store can be listed
+        return
+    before = {tar.name: tar.bytes for tar in indexed.shards}
+    if new := [name for name in sizes if name not in before]:
+        warn(
+            f"ShardDataset: {len(new)} tars in {tars} are not in its index and will not be "
+            f"read, such as {new[0]!r}; call shards.index again"
+        )
+    if changed := [name for name, size in before.items() if sizes.get(name, size) != size]:
+        warn(
+            f"ShardDataset: {len(changed)} tars in {tars} have another size than in its index, "
+            f"such as {changed[0]!r}; call shards.index again"
+        )

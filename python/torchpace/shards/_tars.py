@@ -109,6 +109,16 @@ def samples_in(store: Store, name: str, advance: Callable[[int], object]) -> Ite
     extensions: set[str] = set()
     files: list[tuple[str, int]] = []
     passed_over: list[tuple[str, int]] = []
+
+    def whole_sample(key: str) -> Sample:
+        """A key may come again, but with other files it is a sample that was torn apart."""
+        if extensions != extensions_of.setdefault(key, extensions):
+            raise ValueError(
+                f"{files[-1][0]!r} lies apart from the other files of its sample; write it again "
+                "with `tar --sort=name`"
+            )
+        return Sample(tape.cut(end), files)
+
     for entry, entry_end in _entries(tape):
         parts = key_and_extension(entry.name)
         if not (parts and entry.isreg()):
@@ -119,20 +129,15 @@ def samples_in(store: Store, name: str, advance: Callable[[int], object]) -> Ite
             continue
         if parts[0] != key:
             if key is not None:
-                yield Sample(tape.cut(end), files)
+                yield whole_sample(key)
             key, extensions, files = parts[0], set(), []
         if parts[1] in extensions:
             raise ValueError(f"it holds {entry.name!r} twice; write it again with one")
         extensions.add(parts[1])
-        if parts[1] not in extensions_of.setdefault(key, extensions):
-            raise ValueError(
-                f"{entry.name!r} lies apart from the other files of its sample; write it again "
-                "with `tar --sort=name`"
-            )
         files += [*passed_over, (entry.name, entry.size)]
         end, passed_over = entry_end, []
     if key is not None:
-        yield Sample(tape.cut(end), files)
+        yield whole_sample(key)
     if links:
         warn(
             f"shards.index: {store}/{name} holds links, which are left out, such as {links}; "
