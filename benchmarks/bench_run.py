@@ -126,7 +126,11 @@ def cost(baseline: str) -> None:
     pairs = [costs_in_turns(baseline) for _ in range(9)]
     ours, before = map(statistics.median, zip(*pairs, strict=True))
     added = statistics.median(a - b for a, b in pairs)
-    row = show(ours), f"without the run's account {show(before)}", f"{added * 1e6:+.1f} us"
+    row = (
+        show(ours),
+        f"before the run's account and memory readings {show(before)}",
+        f"{added * 1e6:+.1f} us",
+    )
     work = "A step's timers and `step()`, with cold caches"
     emit(work, *row, "under +3 us", added < 3e-6, KIND)
 
