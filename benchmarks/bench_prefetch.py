@@ -11,6 +11,9 @@ case copy-bound, and its copies cost no CPU. Step times are the means of 40 step
 warm-up, over 3 rounds, or 7 where an interval is given. timm takes pairs only, and also normalizes
 them.
 
+Under a step that holds the GIL, the floor is what a DataLoader costs whose batches are integers,
+with no prefetcher. Its own Python needs the GIL, on whichever thread it runs.
+
 Pinned memory is measured in a process for each contender, on batches of 1 kB to 4 MB. The consumer
 is never more than 8 batches ahead of the GPU.
 """
@@ -217,15 +220,17 @@ def gil_bound() -> None:
     for name, make in (("images", images), ("tokens", tokens)):
         found = contenders(make, 0, 1)
         found["bare"] = lambda make=make: itertools.repeat(tree_map(torch.Tensor.cuda, make(0)))
+        found["floor"] = contenders(int, 0, 1)["bare"]
         with link():
             step = functools.partial(hold_the_gil, 20)
             measures = {k: lambda n=n, step=step: step_time(n(), step) for k, n in found.items()}
             rounds = Paired(measures, 7, "bare")
-        times = {k: value for k, value in rounds.medians.items() if k not in ("ours", "bare")}
+        times = {k: t for k, t in rounds.medians.items() if k not in ("ours", "bare", "floor")}
         slower = rounds.ratio("ours", "bare")
         behind = rounds.ratio("ours", min(times, key=times.__getitem__))
         result = f"{slower.extra()} on batches already on the device; {behind.extra()} on the best "
-        result += f"peer; control {rounds.control.extra()}"
+        result += f"peer; floor {rounds.ratio('floor', 'bare').extra()}; "
+        result += f"control {rounds.control.extra()}"
         work = f"A 20 ms step that holds the GIL, {name} from 1 worker"
         target = "at most +3%, and ahead of every peer", slower.median <= 1.03 and behind.high < 1
         emit(work, show(rounds.medians["ours"]), listed(times), result, *target, KIND)
