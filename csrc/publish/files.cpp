@@ -29,6 +29,7 @@ void replace_file(const std::string& path, const std::string& text) {
 void append_whole(const std::string& path, std::string_view bytes) {
   constexpr int kFlags = O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC;
   int file = open(path.c_str(), kFlags, 0666);
+  while (file < 0 && errno == EINTR) file = open(path.c_str(), kFlags, 0666);
   if (file < 0 && errno == ENOENT) {
     std::filesystem::create_directories(std::filesystem::path(path).parent_path());
     file = open(path.c_str(), kFlags, 0666);
