@@ -8,6 +8,7 @@ import sys
 import time
 
 import torch
+import torch._dynamo  # else DDP imports it, which can take longer than a hang is allowed
 import torch.distributed as dist
 
 import torchpace as tp

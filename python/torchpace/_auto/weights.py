@@ -46,7 +46,7 @@ class Weights:
         self._versions, self._has_gradient = self._read(), False
 
     def have_changed(self) -> bool:
-        pairs = zip(self._read(), self._versions, strict=True)
+        pairs = zip(self._read(), self._versions, strict=False)  # Ctrl-C can cut `note` short
         return any(now is not None and now != before for now, before in pairs)
 
     def _holds_gradient(self) -> bool:
