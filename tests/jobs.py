@@ -91,8 +91,10 @@ class MadeUp:
         snapshot.timers = {n: TimerTotals(_stats(rng), _stats(rng), 1, 1) for n in snapshot.timers}
 
     def write(self, rank, wait_ms=40.0, status=(), age_s=0, usual_ms=100.0, **changes):
+        """`wait_ms` is the same in each step, or a list with one for each step."""
+        each_ms = wait_ms if isinstance(wait_ms, list) else [wait_ms] * 48
         stages = dict.fromkeys(self._snapshot.timers, usual_ms / 10)
-        waits = {"waits": {"timer9": wait_ms}, "single_waits_ms": [wait_ms] * 48}
+        waits = {"waits": {"timer9": sum(each_ms) / len(each_ms)}, "single_waits_ms": each_ms}
         outline = replace(self._found.outline, step_ms=usual_ms, stages=stages, **waits)
         results = self._found._replace(outline=outline).results(self._snapshot)
         beat = Beat(1, time.time() - age_s, 60, 10, 40, 100, "timer1", "", 0, 15, False, False, [])

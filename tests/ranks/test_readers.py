@@ -52,6 +52,22 @@ def test_ranks_that_never_wait_need_a_clear_lag_to_have_a_straggler(tmp_path, sl
     assert (found and found.rank) == straggler
 
 
+@pytest.mark.parametrize(
+    ("turns", "link_ms", "bottleneck"),
+    [
+        ((12, 14, 22), 1, "communication"),
+        ((4, 4, 40), 1, "straggler"),
+        ((4, 4, 40), 30, "straggler"),
+    ],
+)
+def test_a_few_more_turns_at_being_late_make_no_straggler(tmp_path, turns, link_ms, bottleneck):
+    job = MadeUp(tmp_path, 3)
+    last = [rank for rank, count in enumerate(turns) for _ in range(count)]
+    for rank in range(3):
+        job.write(rank, wait_ms=[link_ms + 60.0 * (each != rank) for each in last])
+    assert tp.Report.load(tmp_path).diagnosis.bottleneck == bottleneck
+
+
 def test_under_nccl_the_rank_with_no_unfinished_collective_is_the_hung_one(tmp_path):
     job = MadeUp(tmp_path, 4).write_all(status=pending(9), **IN_CUDA)
     assert states(seen(tmp_path)) == ["hung"] * 4 and "the network" in seen(tmp_path).notes[0]

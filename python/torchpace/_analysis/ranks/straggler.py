@@ -19,6 +19,7 @@ _WORTH_NAMING = 0.1  # of a step
 _BEYOND_NOISE, _BEYOND_NOISE_MS = 0.2, 5.0
 _EXPLAINS = 0.5
 _NEARLY = 0.8
+_OUTWEIGHS = 2
 _FEWEST_WAITS = 8  # of single steps, for each rank
 _HAS_ITS_OWN_FIX = ("input", "host", "transfer")
 
@@ -54,6 +55,21 @@ def _uneven_work(ranks: Outlines, late: int, excess_ms: float) -> str:
     )
 
 
+def _link_ms(ranks: Outlines) -> float | None:
+    """In each step one rank comes last, and waits for nothing but the link."""
+    waits = sorted(ms for each in ranks.values() for ms in each.single_waits_ms)
+    is_enough = len(waits) >= _FEWEST_WAITS * len(ranks)
+    return waits[len(waits) // len(ranks) // 2] if is_enough else None
+
+
+def _is_seldom_last(ranks: Outlines, late: Outline, excess_ms: float) -> bool:
+    """Among ranks that take turns, one has the most turns by chance. It still waits for others."""
+    if (link_ms := _link_ms(ranks)) is None:
+        return False
+    wait_ms = min(late.wait_ms, statistics.fmean(late.single_waits_ms or [0.0]))
+    return wait_ms - link_ms > max(_OUTWEIGHS * excess_ms, link_ms)
+
+
 def _one_is_late(ranks: Outlines, diagnosis_of: DiagnosisOf) -> Verdict | None:
     late = max(ranks, key=lambda rank: ranks[rank].work_ms)
     slowest, usual_ms = ranks[late], _usual(ranks, late, lambda each: each.work_ms)
@@ -61,6 +77,8 @@ def _one_is_late(ranks: Outlines, diagnosis_of: DiagnosisOf) -> Verdict | None:
     is_awaited = _usual(ranks, late, lambda each: each.wait_ms) >= _EXPLAINS * excess_ms
     least_ms = (min if is_awaited else max)(_BEYOND_NOISE * slowest.step_ms, _BEYOND_NOISE_MS)
     if excess_ms < max(_WORTH_NAMING * slowest.step_ms, least_ms):
+        return None
+    if _is_seldom_last(ranks, slowest, excess_ms):
         return None
     by_timer = {t: _excess_ms(ranks, late, t) for t in slowest.stages} or {UNTIMED: excess_ms}
     timer, own = max(by_timer, key=by_timer.__getitem__), diagnosis_of(late)
@@ -100,13 +118,6 @@ def _one_pauses(ranks: Outlines, diagnosis_of: DiagnosisOf) -> Verdict | None:
     waiting = max(ranks, key=lambda rank: ranks[rank].wait_ms)
     found = replace(diagnosis_of(waiting), bottleneck="communication", advice=words)
     return Verdict(replace(found, predicted_step_ms=ranks[busy].step_ms), waiting)
-
-
-def _link_ms(ranks: Outlines) -> float | None:
-    """In each step one rank comes last, and waits for nothing but the link."""
-    waits = sorted(ms for each in ranks.values() for ms in each.single_waits_ms)
-    is_enough = len(waits) >= _FEWEST_WAITS * len(ranks)
-    return waits[len(waits) // len(ranks) // 2] if is_enough else None
 
 
 def _none_stands_out(ranks: Outlines, usual: Verdict) -> Verdict:
