@@ -88,6 +88,8 @@ def test_tune_makes_workers_persistent_under_the_hugging_face_trainer(tmp_path):
             pid = os.getpid()
             def __getitem__(self, index):
                 time.sleep(0.5 * (self.pid != os.getpid()))
+                if not torch.utils.data.get_worker_info():
+                    time.sleep(0.01)  # else no workers at all would be as good an answer
                 self.pid = os.getpid()
                 return {"input": torch.ones(1)}
         model.register_forward_hook(lambda m, x, y: time.sleep(0.06) or {"loss": y.sum()})
