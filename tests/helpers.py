@@ -71,8 +71,8 @@ def eventually(condition, seconds=10):
 
 
 def python_environment(**variables):
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, **variables}
+    folders = filter(None, [str(TESTS), str(TESTS / "children"), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **variables}
 
 
 def python(*args, env=None, code=0, cwd=None, timeout=300):
