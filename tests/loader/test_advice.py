@@ -41,7 +41,7 @@ def starved(step_ms, stages, *, workers=0, asleep_ms=0, cores=2, settings=(), fa
         "iterable_dataset": False,
         **dict(settings),
     }
-    cpu_ms = sum(stages.values()) - asleep_ms
+    cpu_ms = sum(stages.values()) - asleep_ms - dict(facts).get("in_line_ms", 0)
     loader = LoaderFacts(settings, stages, cpu_ms, asleep_ms, **{"batches": 100, **dict(facts)})
     looks = Look(step_ms - 20, LINE, "data", is_idle=True), Look(20, LINE, "train", "launching")
     return on_a_gpu(*looks, loader=loader, cores=cores, **fields)
@@ -84,6 +84,13 @@ def test_shards_are_not_advised_for_shards():
 )
 def test_more_workers_come_with_what_they_need(changes, words):
     assert words in starved(200, {"Blur": 200}, workers=1, cores=16, **changes).advice
+
+
+@pytest.mark.parametrize(("workers", "step_ms", "predicted"), [(0, 120, 50), (1, 100, 30)])
+def test_a_loader_that_other_programs_slow_is_short_of_cpu(workers, step_ms, predicted):
+    found = starved(step_ms, {"Blur": 100}, workers=workers, facts={"in_line_ms": 70})
+    assert "waits for a core 70% of the time" in found.advice and "Blur takes 100" in found.advice
+    assert found.predicted_step_ms == pytest.approx(predicted)
 
 
 def test_workers_that_keep_up_are_not_blamed():

@@ -1,6 +1,7 @@
 """What to change where steps wait for input, and the step that this change would give."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..._util.text import brief, size
@@ -154,6 +155,16 @@ def _cautions(facts: LoaderFacts, recording: Recording, workers: int) -> list[st
     return cautions
 
 
+def _for_busy_cores(facts: LoaderFacts, step_ms: float) -> Remedy:
+    waiting = facts.in_line_ms / (facts.cpu_ms + facts.asleep_ms + facts.in_line_ms)
+    return Remedy(
+        f"The loader is short of CPU: it waits for a core {waiting:.0%} of the time. "
+        f"{stages_in_words(facts)} Give the job cores that nothing else uses, or "
+        f"{_cheaper(_costliest(facts))}. The prediction is for free cores.",
+        step_ms,
+    )
+
+
 def _for_a_dataloader(
     facts: LoaderFacts, recording: Recording, budget: Budget, fed_ms: float
 ) -> Remedy | None:
@@ -163,8 +174,13 @@ def _for_a_dataloader(
     # A thread that fetches is as good as one worker.
     like_now = now if now.workers or not recording.prefetch_fetch_ms else Setting(1, True)
     stages = _costliest(facts)
-    if not stages or model.step_ms(like_now) - fed_ms < _EXPLAINS_THE_WAIT * (step_ms - fed_ms):
+    least_ms = fed_ms + _EXPLAINS_THE_WAIT * (step_ms - fed_ms)
+    if not stages:
         return None
+    if model.step_ms(like_now) < least_ms:
+        crowded = replace(model, asleep_ms=model.asleep_ms + facts.in_line_ms * facts.per_step)
+        is_crowded = crowded.step_ms(like_now) >= least_ms
+        return _for_busy_cores(facts, model.step_ms(like_now)) if is_crowded else None
 
     then = Setting(model.enough_workers(now.workers), True)
     restarts_ms = model.epochs * model.start_ms * (not now.is_persistent)
