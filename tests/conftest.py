@@ -1,6 +1,7 @@
 """Restarts pytest on the simulator where there is no GPU, and gives each test a clean registry."""
 
 import gc
+import multiprocessing
 import os
 import signal
 
@@ -18,6 +19,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background jobs start with Ctrl-C ignored, and some tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A process has one such server, which the first test that needs it starts.
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
     if simcuda.is_wanted():
         config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
         simcuda.restart()

@@ -28,14 +28,13 @@ def _rank(rank, size, folder, *args):
     os.setsid()
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo"}
     os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT), 2)
-    runpy.run_path(FAULTS)["train"](folder, *args, f"file://{folder}/store")
+    runpy.run_path(str(FAULTS))["train"](folder, *args, f"file://{folder}/store")
 
 
 @contextlib.contextmanager
 def faulty_job(folder, size, fault, culprit):
     """The ranks come from a server that has imported torch."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jobs", "torch._dynamo"])
     ranks = [
         context.Process(target=_rank, args=(r, size, folder, fault, culprit)) for r in range(size)
     ]

@@ -80,6 +80,7 @@ def test_too_few_steps_are_undetermined():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_straggler_is_named_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(f"""{PRELUDE}
 import torch.distributed as dist

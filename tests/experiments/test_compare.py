@@ -126,7 +126,7 @@ def test_a_file_that_is_no_report_is_named_with_the_cause(tmp_path, change, mess
 def test_the_pages_are_self_contained_and_keep_names_as_text_in_a_browser(tmp_path):
     report_of(20, steps=12, name=HOSTILE).save(tmp_path / "run.json")
     python("-m", "torchpace", "report", tmp_path / "run.json")
-    tp.sweep(lambda name: run(1, name=name), name=[HOSTILE, "b"], repeats=2).save(
+    tp.sweep(lambda name: run(0, 20, name=name), name=[HOSTILE, "b"], repeats=2).save(
         tmp_path / "s.html"
     )
     report, sweep = dom_of(tmp_path / "run.html"), dom_of(tmp_path / "s.html")

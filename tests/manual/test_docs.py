@@ -97,6 +97,7 @@ def pattern_of(shown):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_console_blocks_print_what_is_shown(tmp_path):
     pytest.importorskip("sklearn")
     shutil.copytree(TESTS.parent / "examples", tmp_path / "examples")

@@ -31,6 +31,7 @@ def test_the_fairseq_style_loop_learns():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_selfcheck_passes():
     done = python("-m", "torchpace", "selfcheck")
     assert done.stdout.count(" ok") == 11
@@ -64,6 +65,7 @@ def test_the_storage_example_gets_the_advice_and_gains_by_it(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_the_workers_sweep_runs():
     done = python(EXAMPLES / "sweep_workers.py", env=ON_THE_CPU)
     assert re.search("Fastest: num_workers=[1-9]", done.stdout) and "%, in data" in done.stdout

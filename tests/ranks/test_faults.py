@@ -64,6 +64,7 @@ def test_a_long_pause_is_no_hang(tmp_path, fault):
         ("link", "communication", "The link is slow"),
     ],
 )
+@pytest.mark.alone
 def test_kinds_of_lateness_are_told_apart_inside_one_timer(tmp_path, fault, bottleneck, words):
     with faulty_job(tmp_path, 3, fault, 2):
         assert eventually(lambda: (tmp_path / "rank-00000.jsonl").exists(), 60)
