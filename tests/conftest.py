@@ -49,6 +49,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _full_collections_only_between_tests():
+    """With the trainers imported, one would stall a timed step for a second."""
+    gc.set_threshold(*gc.get_threshold()[:2], 10**9)
+    if gc.get_count()[2] > 100:
+        gc.collect()
+
+
+@pytest.fixture(autouse=True)
 def _clean_registry():
     import torchpace as tp
 

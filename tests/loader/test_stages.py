@@ -101,6 +101,7 @@ def set_up(worker):
 
 
 @pytest.mark.parametrize(("persistent", "least_ms"), [(False, 300), (True, 100)])
+@pytest.mark.alone
 def test_the_workers_start_up_and_memory(persistent, least_ms):
     options = {"worker_init_fn": set_up, "persistent_workers": persistent}
     loader = DataLoader(Samples(), num_workers=2, **options)

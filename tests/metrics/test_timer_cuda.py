@@ -31,6 +31,7 @@ def test_device_times_match_the_work():
     assert tp.report().timers["all/one"].device_ms.max == about(max(lengths))
 
 
+@pytest.mark.alone
 def test_a_fast_loader_is_not_blamed_for_the_previous_step():
     batch = torch.ones(8)
     for _ in range(30):

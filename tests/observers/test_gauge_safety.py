@@ -107,6 +107,7 @@ def test_the_thread_ends_with_the_last_registry_that_steps():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])
+@pytest.mark.alone
 def test_captures_on_the_watched_stream_never_break(mode):
     stream, source = torch.cuda.Stream(), torch.ones(1 << 16).pin_memory()
     target, other = torch.empty(1 << 16, device="cuda"), torch.cuda.Stream()
